@@ -1,0 +1,158 @@
+"""Collect operations into a program.
+
+While it does, the builder reuses an equal operation that is in scope, folds constants, and moves
+each pure scalar operation out to the outermost block where its operands exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, cast
+
+from attnc.ir.dtypes import BOOL, INDEX, DType
+from attnc.ir.fold import fold
+from attnc.ir.nodes import (
+    Axes,
+    Block,
+    Kernel,
+    Op,
+    Operand,
+    Program,
+    Tensor,
+    Value,
+    active_builder,
+    union,
+)
+from attnc.ir.prune import prune
+
+Type = tuple[DType, Axes]
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+
+
+class _Scope:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.known: dict[tuple[Any, ...], Value] = {}
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._scopes = [_Scope()]
+        self._tensors: list[Tensor] = []
+        self._scalars: dict[str, DType] = {}
+        self._kernels: list[Kernel] = []
+
+    def declare(self, tensor: Tensor) -> Tensor:
+        self._tensors.append(tensor)
+        return tensor
+
+    def scalar(self, name: str, dtype: DType = INDEX) -> Value:
+        """A number that arrives at run time."""
+        self._scalars[name] = dtype
+        return self.pure("param", (), (dtype, ()), name=name).named(name)
+
+    def kernel(self, name: str, items: Operand, body: Callable[[Value], object]) -> None:
+        def run(item: Value) -> Sequence[Value]:
+            body(item.named("item"))
+            return ()
+
+        self._kernels.append(Kernel(name, self.value(items, INDEX), self.block([(INDEX, ())], run)))
+
+    def finish(self, level: Literal["tile", "lane"], results: Sequence[Value] = ()) -> Program:
+        """The program, less what nothing uses. The prelude yields `results`."""
+        return prune(
+            Program(
+                level,
+                tuple(tensor for tensor in self._tensors if tensor.shape is None),
+                dict(self._scalars),
+                tuple(tensor for tensor in self._tensors if tensor.shape is not None),
+                Block((), tuple(self._scopes[0].ops), tuple(results)),
+                tuple(self._kernels),
+            )
+        )
+
+    def value(self, operand: Operand, dtype: DType) -> Value:
+        """`operand` itself, or a constant of `dtype` if it is a Python number."""
+        if isinstance(operand, Value):
+            return operand
+        number = float(operand) if dtype.is_float else (bool if dtype is BOOL else int)(operand)
+        return self.pure("const", (), (dtype, ()), value=number)
+
+    def apply(self, name: str, *operands: Operand, **attrs: Any) -> Value:
+        """An elementwise operation. The result has the axes of all operands."""
+        data = operands[1:] if name == "select" else operands
+        dtype = next((x.dtype for x in data if isinstance(x, Value)), INDEX)
+        values = tuple(self.value(operand, dtype) for operand in operands)
+        result = BOOL if name in COMPARISONS else attrs.pop("dtype", dtype)
+        axes = union(value.axes for value in values)
+        if name in ("cast", "bitcast") and result is dtype:
+            return values[0]
+        simpler = fold(name, values)
+        if simpler is not None:
+            return self.value(simpler, result)
+        return self.pure(name, values, (result, axes), **attrs)
+
+    def pure(self, kind: str, operands: tuple[Value, ...], result: Type, **attrs: Any) -> Value:
+        """An operation that is safe to run anywhere, and equal to any other with its operands."""
+        on_scalars = not result[1] and not any(value.axes for value in operands)
+        depth = max((value.depth for value in operands), default=0) if on_scalars else None
+        return self.shared(kind, operands, result, attrs, depth)
+
+    def shared(
+        self,
+        kind: str,
+        operands: tuple[Value, ...],
+        result: Type,
+        attrs: dict[str, Any],
+        depth: int | None = None,
+    ) -> Value:
+        """An operation whose result an equal one in scope may supply."""
+        # repr tells 0.0 from -0.0, and makes NaN equal itself.
+        fields = (repr(x) if isinstance(x, float) else x for x in attrs.values())
+        key = (kind, operands, result, *fields)
+        for scope in reversed(self._scopes):
+            if key in scope.known:
+                return scope.known[key]
+        (value,) = self.add(kind, operands, [result], attrs, depth=depth)
+        self._scopes[value.depth].known[key] = value
+        return value
+
+    def add(
+        self,
+        kind: str,
+        operands: Sequence[Value],
+        results: Sequence[Type],
+        attrs: dict[str, Any],
+        blocks: Sequence[Block] = (),
+        depth: int | None = None,
+    ) -> tuple[Value, ...]:
+        """Append an operation to the open block, or to the enclosing one at `depth`."""
+        depth = len(self._scopes) - 1 if depth is None else depth
+        values = tuple(Value(dtype, axes, depth) for dtype, axes in results)
+        op = Op(kind, tuple(operands), attrs, values, tuple(blocks))
+        for value in values:
+            value.op = op
+        self._scopes[depth].ops.append(op)
+        return values
+
+    def block(self, types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> Block:
+        arguments = tuple(Value(dtype, axes, len(self._scopes)) for dtype, axes in types)
+        self._scopes.append(_Scope())
+        yields = tuple(body(*arguments))
+        return Block(arguments, tuple(self._scopes.pop().ops), yields)
+
+
+@contextmanager
+def building() -> Iterator[Builder]:
+    """Make a new builder the one that operators and `ops` add to."""
+    builder = Builder()
+    token = active_builder.set(builder)
+    try:
+        yield builder
+    finally:
+        active_builder.reset(token)
+
+
+def current() -> Builder:
+    return cast(Builder, active_builder.get())

@@ -1,0 +1,57 @@
+"""The operations that only lane IR has. Offsets are in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from attnc.ir.builder import current
+from attnc.ir.dtypes import INDEX, U8, DType
+from attnc.ir.nodes import Tensor, Value, lane_axes
+from attnc.ir.ops import broadcast
+
+ARENA = Tensor("arena", U8, 1, 0, written=True)  # one thread's scratch memory
+WORKSPACE = Tensor("workspace", U8, 1, 0, written=True)  # all of a program's workspaces
+
+
+def splat(value: Value, lanes: int) -> Value:
+    return broadcast(value, lane_axes(lanes))
+
+
+def stride(tensor: Tensor, dim: int) -> Value:
+    return current().pure("stride", (), (INDEX, ()), tensor=tensor, dim=dim)
+
+
+def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    """The lanes `picks` of `a` followed by `b`."""
+    if list(picks) == list(range(a.lanes)):
+        return a
+    if a.lanes == 1 and not any(picks):
+        return splat(a, len(picks))
+    result = (a.dtype, lane_axes(len(picks)))
+    return current().pure("shuffle", (a, b), result, picks=tuple(picks))
+
+
+def read(
+    memory: Tensor, offset: Value, dtype: DType, lanes: int, count: Value | None = None
+) -> Value:
+    """Adjacent elements. With a `count`, only so many are touched and the rest are zero."""
+    operands = [offset] if count is None else [offset, count]
+    return current().add("read", operands, [(dtype, lane_axes(lanes))], {"tensor": memory})[0]
+
+
+def write(memory: Tensor, offset: Value, value: Value, count: Value | None = None) -> None:
+    operands = [value, offset] if count is None else [value, offset, count]
+    current().add("write", operands, [], {"tensor": memory})
+
+
+def gather(memory: Tensor, offsets: Value, dtype: DType) -> Value:
+    return current().add("gather", [offsets], [(dtype, offsets.axes)], {"tensor": memory})[0]
+
+
+def scatter(memory: Tensor, offsets: Value, value: Value) -> None:
+    current().add("scatter", [value, offsets], [], {"tensor": memory})
+
+
+def prefetch(memory: Tensor, offset: Value) -> None:
+    """Start fetching a cache line. Any offset is allowed."""
+    current().add("prefetch", [offset], [], {"tensor": memory})

@@ -1,0 +1,38 @@
+"""Drop operations whose results nothing uses."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnc.ir.nodes import Block, Op, Program, Value
+
+_EFFECTS = frozenset({"store", "write", "scatter", "prefetch"})
+
+
+def prune(program: Program) -> Program:
+    used: set[Value] = {size for tensor in program.workspaces for size in tensor.shape or ()}
+    used.update(kernel.items for kernel in program.kernels)
+    kernels = tuple(replace(kernel, body=live(kernel.body, used)) for kernel in program.kernels)
+    return replace(program, kernels=kernels, prelude=live(program.prelude, used))
+
+
+def live(block: Block, used: set[Value]) -> Block:
+    """The part of `block` that its effects, its yields and `used` need; adds to `used`."""
+    used.update(block.yields)
+    kept: list[Op] = []
+    for op in reversed(block.ops):
+        if used.isdisjoint(op.results) and not _has_effect(op):
+            continue
+        used.update(op.operands)
+        for value in op.results:
+            used.update(axis.extent for axis in value.axes if axis.extent is not None)
+        if op.blocks:
+            op = replace(op, blocks=tuple(live(inner, used) for inner in op.blocks))
+            for value in op.results:
+                value.op = op
+        kept.append(op)
+    return replace(block, ops=tuple(reversed(kept)))
+
+
+def _has_effect(op: Op) -> bool:
+    return op.name in _EFFECTS or any(_has_effect(x) for block in op.blocks for x in block.ops)
