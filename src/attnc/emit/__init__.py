@@ -1,0 +1,1 @@
+"""From lane IR to LLVM text, and from there to machine code."""

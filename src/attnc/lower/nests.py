@@ -1,0 +1,89 @@
+"""Loop nests without a contraction: elementwise, reducing and transposing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from attnc.ir import ops
+from attnc.ir.builder import current
+from attnc.ir.lane_ops import splat
+from attnc.ir.nodes import Axis, Value
+from attnc.lower.convert import in_memory
+from attnc.lower.evaluate import Context, Evaluator, existing_lanes
+from attnc.lower.permute import fold_lanes, transpose
+from attnc.lower.positions import At, Place, visit, walk
+from attnc.lower.steps import Nest, Sink
+
+
+def emit_nest(context: Context, nest: Nest) -> None:
+    def step(axis: Axis) -> tuple[Axis, Value, int, bool]:
+        width = nest.width if axis in (nest.lane, nest.turned) else 1
+        return axis, context.extent(axis), width, False
+
+    axes = [axis for axis in nest.axes if axis is not nest.reduced]
+    axes.sort(key=lambda axis: (axis is nest.lane, axis is nest.turned))
+    body = _turn if nest.turned else _reduce if nest.reduced else _compute
+    visit([step(axis) for axis in axes], {}, functools.partial(body, context, nest))
+
+
+def _compute(context: Context, nest: Nest, place: Place) -> None:
+    _compute_sinks(context, nest, place)
+
+
+def _compute_sinks(context: Context, nest: Nest, place: Place) -> list[Value]:
+    """Write the sinks that are not reduced, and give the values of those that are."""
+    evaluator = Evaluator(context, nest.sources)
+    # Everything is read before anything is written, since a result may replace its source.
+    values = [(sink, evaluator.at(sink.value, place)) for sink in nest.sinks]
+    for sink, value in values:
+        if _how(sink) is None:
+            evaluator.emit(sink, place, value)
+    return [value for sink, value in values if _how(sink)]
+
+
+def _how(sink: Sink) -> str | None:
+    return sink.op.attrs.get("how") if sink.op else None
+
+
+def _reduce(context: Context, nest: Nest, place: Place) -> None:
+    axis = nest.reduced
+    assert axis is not None
+    reductions = [(sink, how) for sink in nest.sinks if (how := _how(sink))]
+    combines = [functools.partial(current().apply, how) for _, how in reductions]
+
+    def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
+        values = _compute_sinks(context, nest, {**place, axis: at})
+        grown = [combine(*pair) for combine, *pair in zip(combines, values, totals, strict=True)]
+        if at.count is None:
+            return grown
+        return [ops.where(existing_lanes(at), *pair) for pair in zip(grown, totals, strict=True)]
+
+    types = [(how, sink.value.dtype) for sink, how in reductions]
+    empty = [splat(ops.const(ops.identity(how, dtype), dtype), nest.width) for how, dtype in types]
+    width = nest.width if axis is nest.lane else 1
+    totals = walk(ops.const(0), context.extent(axis), width, empty, absorb)
+    for (sink, _), combine, total in zip(reductions, combines, totals, strict=True):
+        value = fold_lanes(total, combine) if axis is nest.lane else total
+        assert sink.op is not None
+        if sink.into:
+            Evaluator(context, nest.sources).emit(sink, place, value)
+        else:
+            context.scalars[sink.op.results[0]] = value
+
+
+def _turn(context: Context, nest: Nest, place: Place) -> None:
+    """Compute a square along one axis, transpose it in registers, write it along the other."""
+    (sink,), lane, turned = nest.sinks, nest.lane, nest.turned
+    assert lane is not None and turned is not None
+    evaluator = Evaluator(context, nest.sources)
+    rows = [evaluator.at(sink.value, {**place, turned: at}) for at in place[turned].rows()]
+    rows = [splat(row.to(in_memory(row.dtype)), nest.width) for row in rows]
+    columns = transpose(rows + rows[-1:] * (nest.width - len(rows)))
+    for at, column in zip(place[lane].rows(), columns, strict=False):
+        writer = Evaluator(context, nest.sources)
+        write = functools.partial(writer.emit, sink, {**place, lane: at}, column)
+        if sink.into or at.safe is None:
+            write()
+        else:
+            ops.when(at.safe.eq(at.index), write)
