@@ -1,0 +1,1 @@
+"""Attention, written once, in tile IR. Nothing here knows a target."""

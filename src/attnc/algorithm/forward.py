@@ -1,0 +1,164 @@
+"""The forward pass as a program: how the work is cut into items, and what each item does.
+
+An item is one tile of rows, one tile of value_dim, and one part of the keys. If a batch entry
+has several parts, each leaves its state in a workspace, and a second kernel merges them in
+order. The parts depend on that entry's own lengths alone, so its bits depend on nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from attnc.algorithm import softmax
+from attnc.algorithm.problem import Entry, Problem, unravel
+from attnc.algorithm.scores import Run, piece_of, run_of
+from attnc.algorithm.softmax import Softmax
+from attnc.algorithm.sweep import sweep
+from attnc.ir import ops
+from attnc.ir.builder import Builder, building
+from attnc.ir.nodes import Program, Tensor, Value
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Tiling
+
+_ITEMS_PER_THREAD = 4
+
+
+def forward(op: AttentionOp, tiling: Tiling) -> Program:
+    with building() as builder:
+        work = _Forward(builder, op, tiling)
+        builder.kernel("attend", work.tiles * work.most_parts, work.attend)
+        if tiling.key_splits > 1:
+            builder.kernel("combine", ops.where(work.most_parts > 1, work.tiles, 0), work.combine)
+        return builder.finish("tile")
+
+
+class _Tile(NamedTuple):
+    entry: Entry
+    rows: Run
+    columns: Run
+
+
+class _Parts(NamedTuple):
+    first: Value
+    length: Value
+    number: Value
+
+
+class _Forward:
+    def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
+        self._op, self._tiling = op, tiling
+        self._problem = problem = Problem(builder, op)
+        entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
+        self._column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
+        self._tile_rows = self._balanced_rows(rows, entries * self._column_tiles).named("tile_rows")
+        self._row_tiles = ops.ceil_div(rows, self._tile_rows)
+        self.tiles = entries * self._row_tiles * self._column_tiles
+        self.most_parts = ops.const(1)
+        if tiling.key_splits > 1:
+            # A window's first part starts on the grid of tiles, and so no earlier than key 0.
+            longest = ops.ceil_div(problem.count(op.roles.key), tiling.shortest_split)
+            self.most_parts = ops.clamp(longest, 1, tiling.key_splits).named("most_parts")
+            slots = ops.where(self.most_parts > 1, self.tiles * self.most_parts, 0)
+            shape = (slots, ops.minimum(rows, self._tile_rows), ops.const(tiling.value_tile))
+            self._partials = [
+                builder.declare(Tensor(name, op.sum_type, rank, rank - 1, True, shape[:rank]))
+                for name, rank in zip(Softmax._fields, (2, 2, 3), strict=True)
+            ]
+
+    def _balanced_rows(self, rows: Value, others: Value) -> Value:
+        """Equal tiles, and enough of them to keep every thread busy."""
+        tiling = self._tiling
+        if tiling.row_step is None:
+            return ops.const(tiling.query_tile)
+        threads = self._problem.scalar("threads")
+        wanted = ops.where(threads > 1, ops.ceil_div(threads * _ITEMS_PER_THREAD, others), 1)
+        tiles = ops.maximum(ops.ceil_div(rows, tiling.query_tile), wanted)
+        even = ops.round_up(ops.ceil_div(rows, tiles), tiling.row_step)
+        return ops.clamp(even, tiling.row_step, tiling.query_tile)
+
+    def _with_tile(self, tile: Value, body: Callable[[_Tile], None]) -> None:
+        tiling = self._tiling
+        batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self._column_tiles])
+        entry = Entry(self._problem, batch)
+        # Late rows see the most keys under a causal mask, so they are handed out first.
+        first_row = (self._row_tiles - 1 - row_tile) * self._tile_rows
+        count = ops.minimum(entry.rows - first_row, self._tile_rows)
+
+        def run() -> None:
+            row = ops.span("row", tiling.query_tile, count, across_lanes=tiling.rows_across_lanes)
+            rows = run_of(entry, self._op.roles.query, row, first_row)
+            first_column = column_tile * tiling.value_tile
+            body(_Tile(entry, rows, piece_of(entry, "value_dim", tiling.value_tile, first_column)))
+
+        ops.when(count > 0, run)
+
+    def _parts(self, entry: Entry) -> _Parts:
+        tiling = self._tiling
+        first, last = entry.key_range(0, entry.rows)
+        first -= first % tiling.key_tile
+        even = ops.maximum(ops.ceil_div(last - first, tiling.key_splits), tiling.shortest_split)
+        length = ops.round_up(even, tiling.key_tile)
+        return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
+
+    def attend(self, item: Value) -> None:
+        index, part = unravel(item, [self.most_parts])
+
+        def whole(tile: _Tile) -> None:
+            first, last = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
+            self._finish(tile, sweep(*tile, self._tiling, first, last))
+
+        def split(tile: _Tile) -> None:
+            parts = self._parts(tile.entry)
+            start = parts.first + part * parts.length
+
+            def run() -> None:
+                first, last = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
+                first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
+                state = sweep(*tile, self._tiling, first, last)
+                ops.when(
+                    parts.number.eq(1),
+                    lambda: self._finish(tile, state),
+                    lambda: self._save(tile, item, state),
+                )
+
+            ops.when(part < parts.number, run)
+
+        self._with_tile(index, whole if self._tiling.key_splits == 1 else split)
+
+    def combine(self, index: Value) -> None:
+        def run(tile: _Tile) -> None:
+            def add(part: Value, state: Sequence[Value]) -> Softmax:
+                places = self._places(tile, index * self.most_parts + part)
+                saved = Softmax(*(ops.load(tensor, indices) for tensor, indices in places))
+                return softmax.merge(Softmax(*state), saved)
+
+            def merge_all() -> None:
+                nothing = softmax.empty(tile.rows.axis, tile.columns.axis, self._op.sum_type)
+                self._finish(tile, Softmax(*ops.loop(0, count, 1, nothing, add)))
+
+            count = self._parts(tile.entry).number
+            ops.when(count > 1, merge_all)
+
+        self._with_tile(index, run)
+
+    def _places(self, tile: _Tile, slot: Value) -> list[tuple[Tensor, list[Value]]]:
+        indices = [slot, ops.iota(tile.rows.axis), ops.iota(tile.columns.axis)]
+        return [(tensor, indices[: tensor.rank]) for tensor in self._partials]
+
+    def _save(self, tile: _Tile, slot: Value, state: Softmax) -> None:
+        for (tensor, indices), value in zip(self._places(tile, slot), state, strict=True):
+            ops.store(tensor, indices, value)
+
+    def _finish(self, tile: _Tile, state: Softmax) -> None:
+        (entry, rows, columns), op, sinks = tile, self._op, self._problem.tensors["sinks"]
+
+        def with_sink() -> Softmax:
+            logit = ops.load(sinks, [self._problem.flat(op.names.head, {**entry.at, **rows.at})])
+            return softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
+
+        final = Softmax(*ops.branch(ops.present(sinks), with_sink, lambda: state))
+        result, lse = softmax.finish(final, self._problem.factor("v_scale"))
+        entry.store("out", {**rows.at, **columns.at}, result)
+        if op.lse:
+            ops.when(columns.start.eq(0), lambda: entry.store("lse", rows.at, lse))

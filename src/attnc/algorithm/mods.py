@@ -1,0 +1,151 @@
+"""Turn a traced mod into tile IR.
+
+Integers mean 64 bits, but each term carries the range that it can reach, and is computed in 32
+bits where that is enough. A term that may overflow is marked, so no bound is derived through it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from attnc.algorithm.problem import Problem
+from attnc.ir import ops
+from attnc.ir.builder import COMPARISONS, current
+from attnc.ir.dtypes import BOOL, BY_NAME, I32, I64, DType
+from attnc.ir.nodes import Value
+from attnc.op.formula import SMALL, Formula, Term
+
+Range = tuple[float, float]
+_SMALL: Range = (-SMALL, SMALL)
+
+
+class _Ranged(NamedTuple):
+    value: Value
+    range: Range = I64.limits  # of an integer
+
+
+def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> Value:
+    """`leaf` gives the score and the coordinates."""
+    results: list[_Ranged] = []
+    for term in formula:
+        inputs = [results[position] for position in term.inputs]
+        if term.name in ("score", "coordinate", "axis"):
+            value = leaf(term)
+            results.append(_fitted(value, _SMALL) if term.kind == "int" else _Ranged(value))
+        else:
+            results.append(_term(problem, term, inputs))
+    return results[-1].value
+
+
+def _holds(dtype: DType, reach: Range) -> bool:
+    return dtype.limits[0] <= reach[0] and reach[1] <= dtype.limits[1]
+
+
+def _type_for(*ranges: Range) -> DType:
+    return I32 if all(_holds(I32, reach) for reach in ranges) else I64
+
+
+def _fitted(value: Value, reach: Range) -> _Ranged:
+    return _Ranged(value.to(_type_for(reach)), reach)
+
+
+def _term(problem: Problem, term: Term, inputs: list[_Ranged]) -> _Ranged:
+    dtype = {"bool": BOOL, "int": I64, "float": problem.op.sum_type}[term.kind]
+    values = [x.value for x in inputs]
+    match term.name:
+        case "const":
+            assert isinstance(term.detail, int | float)
+            reach = (term.detail, term.detail)
+            return _Ranged(
+                ops.const(term.detail, _type_for(reach) if dtype is I64 else dtype), reach
+            )
+        case "number" | "wide":
+            number = problem.scalar(str(term.detail), dtype)
+            return (
+                _fitted(number, _SMALL)
+                if (term.name, dtype) == ("number", I64)
+                else _Ranged(number)
+            )
+        case "lookup":
+            return _converted(_look_up(problem, f"table{term.detail}", values), dtype)
+        case "cast":
+            return _converted(values[0], dtype)
+        case "narrow":
+            narrow = BY_NAME[str(term.detail)]
+            if narrow.is_integer and _holds(narrow, inputs[0].range):
+                return inputs[0]
+            return _converted(current().apply("cast", values[0], dtype=narrow, wraps=True), dtype)
+        case "min" | "max" if dtype.is_float:
+            first = values[0]
+            return _Ranged(ops.where(first.ne(first), first, current().apply(term.name, *values)))
+    if values[-1].dtype.is_integer:
+        return _integer(term.name, inputs)
+    return _Ranged(current().apply(term.name, *values))
+
+
+def _converted(value: Value, dtype: DType) -> _Ranged:
+    if dtype is BOOL:
+        return _Ranged(value if value.dtype is BOOL else value.ne(0))
+    if dtype is I64 and _holds(I64, value.dtype.limits):
+        return _fitted(value, value.dtype.limits)
+    return _Ranged(current().apply("cast", value, dtype=dtype, wraps=True))
+
+
+def _look_up(problem: Problem, name: str, indices: list[Value]) -> Value:
+    safe = []
+    for dim, index in enumerate(indices):
+        size, wide = problem.scalar(f"{name}_size{dim}"), index.to(I64)
+        safe.append(ops.clamp(ops.where(wide < 0, wide + size, wide), 0, size - 1))
+    return ops.load(problem.tensors[name], safe)
+
+
+def _integer(name: str, inputs: list[_Ranged]) -> _Ranged:
+    conditions = [x.value for x in inputs if x.value.dtype is BOOL]
+    numbers = [x for x in inputs if x.value.dtype is not BOOL]
+    reach = (0, 1) if name in COMPARISONS else _range_of(name, *(x.range for x in numbers))
+    dtype = _type_for(reach, *(x.range for x in numbers))
+    operands = [x.value.to(dtype) for x in numbers]
+    if name in ("shl", "shr"):
+        result = _shifted(name, *operands)
+    elif _holds(I64, reach):
+        result = current().apply(name, *conditions, *operands)
+    else:
+        result = current().apply(name, *operands, wraps=True)
+    if name in COMPARISONS or not _holds(I64, reach):
+        return _Ranged(result)
+    return _fitted(result, reach)
+
+
+def _shifted(name: str, value: Value, count: Value) -> Value:
+    """A count outside the width shifts every bit out."""
+    last = 8 * value.dtype.size_bytes - 1
+    inside = (count >= 0) & (count <= last)
+    if name == "shr":
+        return value >> ops.where(inside, count, last)
+    return ops.where(inside, value << (count & last), 0)
+
+
+def _range_of(name: str, a: Range, b: Range = (0, 0)) -> Range:
+    size_a, size_b = max(map(abs, a)), max(map(abs, b))
+    match name:
+        case "add":
+            return a[0] + b[0], a[1] + b[1]
+        case "sub":
+            return a[0] - b[1], a[1] - b[0]
+        case "mul":
+            products = [x * y for x in a for y in b]
+            return min(products), max(products)
+        case "neg" | "abs" | "floordiv":
+            return -size_a, size_a
+        case "mod":
+            return -size_b, size_b
+        case "shr":
+            return min(a[0], 0), max(a[1], 0)
+        case "min" | "max" | "select":
+            return min(a[0], b[0]), max(a[1], b[1])
+        case "and" | "or" | "xor" | "not":
+            bound = 1 << max(int(x if x >= 0 else -x - 1).bit_length() for x in (*a, *b))
+            return -bound, bound - 1
+    assert name == "shl"
+    return I64.limits

@@ -1,0 +1,149 @@
+"""An op's parameters inside a program, and the way from coordinates to elements.
+
+Whatever its axes, an op is worked on as batch entries, each a matrix of rows by keys. A row is
+one position along all the query axes, so the heads of a group are rows of one tile.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from attnc.ir import ops
+from attnc.ir.builder import Builder
+from attnc.ir.dtypes import BOOL, INDEX, U8
+from attnc.ir.nodes import Operand, Tensor, Value
+from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
+
+Coordinates: TypeAlias = Mapping[str, Value]  # a position, or a tile of them, for each axis
+_INDEX_ARRAYS = {TOKEN: ("q_starts", 1), KV_TOKEN: ("kv_starts", 1), PAGE: ("page_table", 2)}
+
+
+class Problem:
+    def __init__(self, builder: Builder, op: AttentionOp) -> None:
+        self.op = op
+        self.scalar = builder.scalar
+        self.tensors: dict[str, Tensor] = {}
+        for name, (dtype, dims, unit_dim) in op.operands.items():
+            stored = U8 if dtype is BOOL else dtype  # bytes reduce faster than booleans do
+            self._declare(
+                builder, Tensor(name, stored, len(dims), unit_dim, name in ("out", "lse"))
+            )
+        # These three are optional at run time, so passing them needs no other kernel.
+        self._declare(builder, Tensor("sinks", op.sum_type, 1, 0))
+        self._declare(builder, Tensor("q_offsets", INDEX, 1, 0))
+        self._declare(builder, Tensor("kv_lengths", INDEX, 1, 0))
+        for name, rank in (_INDEX_ARRAYS[dim] for dim in _INDEX_ARRAYS if dim in op.indirect):
+            self._declare(builder, Tensor(name, INDEX, rank, rank - 1))
+        for slot, (dtype, rank) in enumerate(op.tables):
+            self._declare(builder, Tensor(f"table{slot}", dtype, rank))
+
+    def _declare(self, builder: Builder, tensor: Tensor) -> None:
+        self.tensors[tensor.name] = builder.declare(tensor)
+
+    def factor(self, name: str) -> Value:
+        return self.scalar(name, self.op.sum_type)
+
+    def size(self, axis: str | None) -> Value:
+        if axis is None:
+            return ops.const(1)
+        static = self.op.static_sizes.get(axis)
+        return self.scalar(f"size_{axis}") if static is None else ops.const(static)
+
+    def count(self, axes: Sequence[str]) -> Value:
+        return functools.reduce(operator.mul, map(self.size, axes), ops.const(1))
+
+    def coordinates(self, axes: Sequence[str], flat: Value) -> dict[str, Value]:
+        """Take apart an index into `axes`, of which the first is the slowest."""
+        parts = unravel(flat, [self.size(axis) for axis in axes[1:]])
+        return dict(zip(axes, parts, strict=False))
+
+    def flat(self, axes: Sequence[str], at: Coordinates) -> Value:
+        index = at[axes[0]] if axes else ops.const(0)
+        for axis in axes[1:]:
+            index = index * self.size(axis) + at[axis]
+        return index
+
+    def per_position(self, axes: Sequence[str], position: str | None) -> Value:
+        """How many rows, or keys, share one position."""
+        return self.count([axis for axis in axes if axis != position])
+
+
+def unravel(flat: Value, sizes: Sequence[Operand]) -> list[Value]:
+    """The digits of `flat`, slowest first. The first has no size, so there is one more of them."""
+    digits = []
+    for size in reversed(sizes):
+        flat, digit = flat // size, flat % size
+        digits.append(digit)
+    return [flat, *reversed(digits)]
+
+
+class Entry:
+    """One position along the batch axes, with its own lengths."""
+
+    def __init__(self, problem: Problem, index: Value) -> None:
+        op = problem.op
+        self.problem = problem
+        self.index = index
+        self.at = problem.coordinates(op.roles.batch, index)
+        self.b = problem.flat(op.names.batch, self.at)
+        queries, keys = problem.size(op.names.query), problem.size(op.names.key)
+        if TOKEN in op.indirect:
+            # Long and short sequences want different kernels; each takes only its own kind.
+            length = self._sequence_length("q_starts")
+            is_ours = (length >= problem.scalar("fewest_queries")) & (length <= queries)
+            queries = ops.where(is_ours, length, 0)
+        if KV_TOKEN in op.indirect:
+            keys = self._sequence_length("kv_starts")
+        self.queries = queries.named("queries")
+        self.keys = self._optional("kv_lengths", keys).named("keys")
+        offset = self._optional("q_offsets", problem.scalar("q_offset"))
+        self.offset = ops.where(problem.scalar("from_end", BOOL), self.keys - queries, offset)
+        self.rows_per_query = problem.per_position(op.roles.query, op.names.query)
+        self.rows = (self.queries * self.rows_per_query).named("rows")
+
+    def _own(self, name: str, step: int = 0) -> Value:
+        return ops.load(self.problem.tensors[name], [self.b + step])
+
+    def _sequence_length(self, starts: str) -> Value:
+        return self._own(starts, 1) - self._own(starts)
+
+    def _optional(self, name: str, otherwise: Value) -> Value:
+        given = ops.present(self.problem.tensors[name])
+        return ops.branch(given, lambda: [self._own(name)], lambda: [otherwise])[0]
+
+    def key_range(self, first_row: Operand, row_count: Value) -> tuple[Value, Value]:
+        """Where the keys that these rows might see begin and end, as flat indices."""
+        problem, op = self.problem, self.problem.op
+        start, stop = ops.const(0), self.keys
+        if op.band:
+            first = ops.const(first_row) // self.rows_per_query + self.offset
+            last = (row_count + first_row - 1) // self.rows_per_query + self.offset
+            stop = ops.clamp(last + problem.scalar("right") + 1, 0, stop)
+            start = ops.clamp(first - problem.scalar("left"), 0, stop)
+        keys_per_position = problem.per_position(op.roles.key, op.names.key)
+        return start * keys_per_position, stop * keys_per_position
+
+    def indices(self, name: str, at: Coordinates) -> list[Value]:
+        """The indices of operand `name` at these coordinates."""
+        problem, here = self.problem, {**self.at, **at}
+        indirect: dict[str, Callable[[], Value]] = {
+            TOKEN: lambda: self._own("q_starts") + here["q"],
+            KV_TOKEN: lambda: self._own("kv_starts") + here["k"],
+            SLOT: lambda: here["k"] % problem.size(SLOT),
+            PAGE: lambda: ops.load(
+                problem.tensors["page_table"], [self.b, here["k"] // problem.size(SLOT)]
+            ),
+        }
+        dims = problem.op.operands[name].dims
+        here |= {axis: indirect[axis]() for dim in dims for axis in dim if axis in indirect}
+        return [problem.flat(dim, here) for dim in dims]
+
+    def load(self, name: str, at: Coordinates, upcoming: Coordinates | None = None) -> Value:
+        later = self.indices(name, {**at, **upcoming}) if upcoming else ()
+        return ops.load(self.problem.tensors[name], self.indices(name, at), later)
+
+    def store(self, name: str, at: Coordinates, value: Value) -> None:
+        ops.store(self.problem.tensors[name], self.indices(name, at), value)

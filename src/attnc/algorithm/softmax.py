@@ -1,0 +1,96 @@
+"""Online softmax: the weighted mean of values, taken over keys that arrive in pieces.
+
+For the keys seen so far, with scores s and values v:
+
+    peak     = max(s)
+    total    = sum(exp(s - peak))
+    weighted = sum(exp(s - peak) * v)
+
+The sweep over tiles, split keys, sinks and `attnc.merge` are all uses of the functions here.
+A hidden key is one whose score is minus infinity.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from typing import NamedTuple
+
+from attnc.ir.dtypes import BOOL, DType
+from attnc.ir.nodes import Axis, Value
+from attnc.ir.ops import (
+    branch,
+    const,
+    contract,
+    exp_nonpositive,
+    fma,
+    full,
+    log,
+    maximum,
+    reduce,
+    where,
+)
+
+
+class Softmax(NamedTuple):
+    peak: Value
+    total: Value
+    weighted: Value
+
+
+def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
+    return Softmax(full((row,), -inf, dtype), full((row,), 0, dtype), full((row, column), 0, dtype))
+
+
+def single(logit: Value, value: Value) -> Softmax:
+    """The state of one key. A finished result is one such key, with its lse as the logit."""
+    return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
+
+
+def absorb(state: Softmax, scores: Value, values: Value, key: Axis, some_hidden: Value) -> Softmax:
+    """Fold in one tile of keys."""
+    peak = maximum(reduce("max", scores, key), state.peak).named("peak")
+    shift = _shift(peak)
+    decay = exp_nonpositive(state.peak - shift).named("decay")  # what earlier keys are now worth
+    weights = exp_nonpositive(scores - shift).named("weights")
+    total = fma(state.total, decay, reduce("add", weights, key)).named("total")
+    product = _weigh(weights, values, key, scores, some_hidden)
+    return Softmax(peak, total, fma(state.weighted, decay, product).named("weighted"))
+
+
+def merge(a: Softmax, b: Softmax) -> Softmax:
+    """The state of two disjoint sets of keys together."""
+    peak = maximum(a.peak, b.peak).named("peak")
+    shift = _shift(peak)
+    worth_a, worth_b = exp_nonpositive(a.peak - shift), exp_nonpositive(b.peak - shift)
+    return Softmax(
+        peak,
+        fma(a.total, worth_a, b.total * worth_b).named("total"),
+        fma(a.weighted, worth_a, b.weighted * worth_b).named("weighted"),
+    )
+
+
+def finish(state: Softmax, factor: Value) -> tuple[Value, Value]:
+    """`factor` times the result, and the lse. With no key, they are 0 and minus infinity."""
+    share = where(state.total.eq(0), 0, factor / state.total).named("share")
+    return state.weighted * share, _shift(state.peak) + log(state.total)
+
+
+def _shift(peak: Value) -> Value:
+    """A row may have seen no key yet, and infinity minus infinity is NaN."""
+    return where(peak.eq(-inf), 0, peak).named("shift")
+
+
+def _weigh(weights: Value, values: Value, key: Axis, scores: Value, some_hidden: Value) -> Value:
+    """sum(weights * values). A hidden key weighs zero, but zero times NaN is NaN.
+
+    That is rare, so the quick product comes first and is redone only if it holds a NaN.
+    """
+    product = contract(weights, values, key).named("product")
+    (spoiled,) = branch(
+        some_hidden,
+        lambda: [reduce("or", product.ne(product), *reversed(product.axes))],
+        lambda: [const(False, BOOL)],
+    )
+    return branch(
+        spoiled, lambda: [contract(weights, values, key, only=scores.ne(-inf))], lambda: [product]
+    )[0]

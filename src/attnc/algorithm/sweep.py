@@ -1,0 +1,71 @@
+"""The sweep: one tile of rows goes through its keys, tile by tile, skipping what it cannot see."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+
+from attnc.algorithm import softmax
+from attnc.algorithm.problem import Entry
+from attnc.algorithm.scores import Run, Scorer
+from attnc.algorithm.softmax import Softmax
+from attnc.ir import ops
+from attnc.ir.dtypes import BOOL, I32, INDEX
+from attnc.ir.intervals import truth
+from attnc.ir.nodes import Axis, Value
+from attnc.op.schedule import Tiling
+
+
+def sweep(
+    entry: Entry, rows: Run, columns: Run, tiling: Tiling, first: Value, last: Value
+) -> Softmax:
+    """The softmax state of `rows` over the keys from `first` up to `last`."""
+    op, scorer, row = entry.problem.op, Scorer(entry, rows, tiling), rows.axis
+
+    def absorb(state: Softmax, start: Value, stop: Value, mixed: Value) -> Softmax:
+        keys = scorer.keys(start, stop)
+        plain = scorer.scores(keys)
+        (scores,) = ops.branch(
+            mixed, lambda: [ops.where(scorer.visible(keys), plain, -inf)], lambda: [plain]
+        )
+        some_hidden = mixed | (op.score_mod is not None)  # it may return minus infinity
+        return softmax.absorb(state, scores, scorer.values(keys, columns), keys.axis, some_hidden)
+
+    def visit(tile_start: Value, carried: Sequence[Value]) -> Sequence[Value]:
+        state = Softmax(*carried)
+        start, stop = (
+            ops.maximum(tile_start, first),
+            ops.minimum(tile_start + tiling.key_tile, last),
+        )
+        if not op.hides_keys:
+            return absorb(state, start, stop, ops.const(False, BOOL))
+        keys = scorer.keys(start, stop)
+        visible = scorer.visible(keys)
+        always, maybe = truth(visible, (row, keys.axis), thorough=False)
+        if not (op.mask or op.mask_mod):  # a band has already set `first` and `last`
+            return absorb(state, start, stop, ~always)
+
+        def look_closer() -> Sequence[Value]:
+            skipped, kept, mixed = _trim(visible, row, keys.axis)
+            return ops.branch(
+                skipped < kept,
+                lambda: absorb(state, start + skipped, start + kept, mixed),
+                lambda: state,
+            )
+
+        return ops.branch(maybe, look_closer, lambda: state)
+
+    # Tiles lie on a fixed grid, so a row's bits do not depend on the rows that share its tile.
+    on_grid = ops.where(first < last, first - first % tiling.key_tile, last)
+    nothing = softmax.empty(row, columns.axis, op.sum_type)
+    return Softmax(*ops.loop(on_grid, last, tiling.key_tile, nothing, visit))
+
+
+def _trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
+    """Where the keys that some row sees begin and end, and whether any between is hidden."""
+    by_all, by_some = truth(visible, (row,), thorough=True)
+    index = ops.iota(key, I32)
+    begin = ops.reduce("min", ops.where(by_some, index, key.size), key)
+    end = ops.reduce("max", ops.where(by_some, index + 1, 0), key)
+    clear = ops.reduce("add", by_all.to(I32), key)
+    return begin.to(INDEX), end.to(INDEX), clear < end - begin

@@ -1,0 +1,1 @@
+"""What is to be computed: the attention op, its mods, its schedule, and the plain formula."""

@@ -1,0 +1,137 @@
+"""One view of every kind of array: an address, a shape, strides and a type. Nothing is copied."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.errors import DeviceError, InputError, UnsupportedError
+from attnc.ir.dtypes import BY_LONG_NAME, DType
+from attnc.op.dlpack import unpack_dlpack
+
+_known_types: dict[Any, DType] = {}
+
+
+class View(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    dtype: DType
+    owner: Any  # keeps the memory alive
+
+    def raw(self) -> NDArray[Any]:
+        """The same memory as a read-only NumPy array of opaque elements."""
+        if 0 in self.shape:
+            return np.empty(self.shape, f"V{self.dtype.size_bytes}")
+        interface = {
+            "version": 3,
+            "data": (self.address, True),
+            "shape": self.shape,
+            "strides": self.strides_bytes,
+            "typestr": f"|V{self.dtype.size_bytes}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
+
+    def numpy(self) -> NDArray[Any]:
+        return self.raw().view(self.dtype.numpy)
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape
+
+
+def is_torch(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def element_type(name: str, dtype: Any) -> DType:
+    """Our type for one of NumPy's or torch's."""
+    if dtype not in _known_types:
+        if not getattr(dtype, "isnative", True):
+            raise InputError(f"{name} has the wrong byte order; convert it with astype.")
+        if (spelled := str(dtype).removeprefix("torch.")) not in BY_LONG_NAME:
+            raise InputError(f"{name} has type {spelled}, which attnc cannot read; convert it.")
+        _known_types[dtype] = BY_LONG_NAME[spelled]
+    return _known_types[dtype]
+
+
+def view_of(name: str, array: Any) -> View:
+    if isinstance(array, np.ndarray):
+        address = array.__array_interface__["data"][0]
+        return View(address, array.shape, array.strides, element_type(name, array.dtype), array)
+    if is_torch(array):
+        return _torch_view(name, array)
+    if isinstance(array, View):
+        return array
+    if hasattr(array, "__dlpack__"):
+        return View(*unpack_dlpack(name, array))
+    raise InputError(
+        f"{name} is a {type(array).__name__}; pass a NumPy array, a torch tensor, "
+        "or anything with DLPack."
+    )
+
+
+def _torch_view(name: str, tensor: Any) -> View:
+    if not tensor.is_cpu:
+        raise DeviceError(f"{name} is on {tensor.device}, but attnc runs on CPUs; move it there.")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise UnsupportedError(
+            f"{name} requires a gradient, and attnc has no backward pass; "
+            "call it under torch.no_grad(), or detach the tensor."
+        )
+    dtype = element_type(name, tensor.dtype)
+    if tensor.is_neg():
+        raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it.")
+    try:
+        address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+        room = tensor.untyped_storage().nbytes() // dtype.size_bytes - tensor.storage_offset()
+    except (RuntimeError, TypeError) as error:
+        raise UnsupportedError(
+            f"{name} is not a plain strided tensor (it may be nested, sparse or traced); "
+            "pass a dense one."
+        ) from error
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if 0 not in shape and (last >= room or not address):
+        raise InputError(f"{name} has no memory behind it; its storage was freed or is fake.")
+    return View(address, shape, tuple([x * dtype.size_bytes for x in strides]), dtype, tensor)
+
+
+def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
+    """Quickly: all that `view_of` looks at but the address, and the address. None if unsure."""
+    if type(array) is np.ndarray:
+        return (array.shape, array.strides, array.dtype), array.ctypes.data
+    torch = sys.modules.get("torch")
+    if torch is None or type(array) is not torch.Tensor or not array.is_cpu:
+        return None
+    try:
+        room = array.untyped_storage().nbytes(), array.storage_offset()
+        state = array.requires_grad and torch.is_grad_enabled(), array.is_neg()
+        address = array.data_ptr()
+        return (
+            ((array.shape, array.stride(), array.dtype, room, state), address) if address else None
+        )
+    except (RuntimeError, TypeError):
+        return None
+
+
+def allocate(shape: tuple[int, ...], dtype: DType, *, torch: bool) -> tuple[Any, int]:
+    """A new dense array, and its address."""
+    if torch:
+        module = sys.modules["torch"]
+        tensor = module.empty(shape, dtype=getattr(module, dtype.long_name), device="cpu")
+        return tensor, tensor.data_ptr()
+    array = np.empty(shape, dtype.numpy)
+    return array, array.__array_interface__["data"][0]
+
+
+def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    strides, stride = [], dtype.size_bytes
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size
+    return tuple(reversed(strides))

@@ -1,0 +1,186 @@
+"""`AttentionOp`: everything about one attention that is compiled in.
+
+An op has named axes, and each operand says which of them index its dimensions. An axis's role
+follows from the operands that hold it:
+
+    batch       in Q and V, or in K and the result
+    head_dim    in Q and K; summed to make a score
+    key         the rest of K; the softmax runs along these
+    query       the rest of Q
+    value_dim   the rest of V
+
+A role may have any number of axes. Grouped heads are simply a second query axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from attnc.errors import InputError, UnsupportedError
+from attnc.ir.dtypes import F32, F64, DType
+from attnc.op.formula import Formula
+
+LARGEST_HEAD = 4096
+FEW_ROWS = 16
+
+# Dimensions that are reached through an index array, and the axes that each is a function of.
+PAGE, SLOT, TOKEN, KV_TOKEN = "page", "slot", "token", "kv_token"
+INDIRECT = {PAGE: ("b", "k"), SLOT: ("k",), TOKEN: ("b", "q"), KV_TOKEN: ("b", "k")}
+GROUP = "group"  # which of the query heads that share one KV head
+
+Regime = Literal["one", "few", "many"]
+
+
+class Operand(NamedTuple):
+    """An array's type and its indexing map.
+
+    Each dimension lists the axes that index it, slowest first. Q's head dimension is
+    `("h", "group")`, meaning `h * group_size + group`; a broadcast dimension is `()`.
+    """
+
+    dtype: DType
+    dims: tuple[tuple[str, ...], ...]
+    unit_dim: int | None = None  # the dimension whose elements are adjacent in memory
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        names = (axis for dim in self.dims for name in dim for axis in INDIRECT.get(name, [name]))
+        return tuple(dict.fromkeys(names))
+
+
+class Roles(NamedTuple):
+    """The axes of each role, slowest first."""
+
+    batch: tuple[str, ...]
+    query: tuple[str, ...]
+    key: tuple[str, ...]
+    head_dim: tuple[str, ...]
+    value_dim: tuple[str, ...]
+
+
+class Names(NamedTuple):
+    """The axes that options and mods mean by batch, head, query position and key position."""
+
+    batch: tuple[str, ...] = ()
+    head: tuple[str, ...] = ()
+    query: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class AttentionOp:
+    q: Operand
+    k: Operand
+    v: Operand
+    out: Operand
+    sizes: tuple[tuple[str, int], ...]  # of the axes whose size is compiled in
+    mask: Operand | None = None
+    names: Names = field(default_factory=Names)
+    broadcasts: bool = False  # whether a batch dimension may have size 1 in some operands
+    lse: bool = False
+    band: bool = False  # causal, or a window; the bounds arrive at run time
+    softcap: bool = False
+    score_mod: Formula | None = None
+    mask_mod: Formula | None = None
+    tables: tuple[tuple[DType, int], ...] = ()  # the type and rank of each array that mods index
+    regime: Regime = "many"  # the queries that it is tuned for; it is right for any number
+
+    def __post_init__(self) -> None:
+        self._check_maps()
+        for role in ("head_dim", "value_dim"):
+            if (size := self.static_count(getattr(self.roles, role))) > LARGEST_HEAD:
+                raise UnsupportedError(f"{role} is {size:,}; the most is {LARGEST_HEAD:,}.")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, each.name) for each in fields(self)))
+
+    @cached_property
+    def roles(self) -> Roles:
+        return infer_roles(self.q.axes, self.k.axes, self.v.axes, self.out.axes, self.names)
+
+    @cached_property
+    def static_sizes(self) -> Mapping[str, int]:
+        return dict(self.sizes)
+
+    def static_count(self, axes: tuple[str, ...]) -> int:
+        return math.prod(self.static_sizes[axis] for axis in axes)
+
+    @property
+    def head_dim(self) -> int:
+        return self.static_count(self.roles.head_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return self.static_count(self.roles.value_dim)
+
+    @property
+    def sum_type(self) -> DType:
+        """The type of scores, of sums and of the lse."""
+        return F64 if self.q.dtype is F64 else F32
+
+    @cached_property
+    def operands(self) -> Mapping[str, Operand]:
+        """Inputs, then results."""
+        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask, "out": self.out}
+        if self.lse:
+            dims = tuple(dim for dim in self.out.dims if not set(dim) & set(self.roles.value_dim))
+            named["lse"] = Operand(self.sum_type, dims)
+        return {name: operand for name, operand in named.items() if operand}
+
+    @cached_property
+    def indirect(self) -> frozenset[str]:
+        """The dimensions in use that are reached through an index array."""
+        return frozenset(INDIRECT) & {name for dim in self.q.dims + self.k.dims for name in dim}
+
+    @property
+    def hides_keys(self) -> bool:
+        return bool(self.band or self.mask or self.mask_mod)
+
+    def _check_maps(self) -> None:
+        roles = self.roles
+        for name, operand in self.operands.items():
+            listed = [axis for dim in operand.dims for axis in dim]
+            if repeated := [axis for axis in listed if listed.count(axis) > 1]:
+                raise InputError(f"Axis {repeated[0]!r} appears twice in {name}; name it once.")
+        held = set(self.out.axes)
+        rules = [
+            (set(roles.query + roles.value_dim + roles.batch) - held, "is missing from the result"),
+            (held - set(self.q.axes + self.k.axes + self.v.axes), "is in no input"),
+            (set(roles.key) - set(self.v.axes), "is only in K, but keys must be in V too"),
+            (set(self.mask.axes if self.mask else ()) - {*roles.batch, *roles.query, *roles.key},
+             "is in the mask, but is not a batch, query or key axis"),
+        ]  # fmt: skip
+        for axes, fault in rules:
+            if axes:
+                raise InputError(f"Axis {min(axes)!r} {fault}; correct the layout.")
+
+
+def infer_roles(
+    q: tuple[str, ...], k: tuple[str, ...], v: tuple[str, ...], out: tuple[str, ...], names: Names
+) -> Roles:
+    """An axis that `names` calls batch is one, whichever operands broadcast along it."""
+    everything = dict.fromkeys((*out, *q, *k, *v))
+    batch = [x for x in everything if (x in q and x in v) or (x in k and x in out)]
+    batch = [x for x in everything if x in batch or x in names.batch]
+    head_dim = [x for x in q if x in k and x not in batch]
+    key = [x for x in k if x not in batch + head_dim]
+    query = [x for x in q if x not in batch + head_dim]
+    value_dim = [x for x in v if x not in batch + key]
+    # With the position slowest, a run of rows or of keys covers few positions.
+    query.sort(key=lambda axis: axis != names.query)
+    key.sort(key=lambda axis: axis != names.key)
+    return Roles(*map(tuple, (batch, query, key, head_dim, value_dim)))
+
+
+def regime_for(queries: int, group: int) -> Regime:
+    if queries * group > FEW_ROWS:
+        return "many"
+    return "one" if queries == 1 else "few"

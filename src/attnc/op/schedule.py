@@ -1,0 +1,78 @@
+"""How an op is cut into tiles: what a user may ask for, and what the compiler settles on."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, fields
+
+from attnc.errors import ScheduleError
+
+_LARGEST = 1 << 20
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Tile sizes. The compiler chooses each field that is left as None.
+
+    query_tile: rows of one work item; a row is one query of one head
+    key_tile: keys folded into the softmax at a time
+    head_tile: below head_dim, Q is reloaded in pieces of this size for each tile of keys
+    value_tile: below value_dim, the scores are computed again for each piece of the result
+    key_splits: the most parts into which a row's keys are cut, to be worked on in parallel
+    subgroups: on a GPU, a count, or how many lie along (query, key, value_dim)
+    fused: whether scores stay in fast memory
+    """
+
+    query_tile: int | None = None
+    key_tile: int | None = None
+    head_tile: int | None = None
+    value_tile: int | None = None
+    key_splits: int | None = None
+    subgroups: int | tuple[int, int, int] | None = None
+    fused: bool | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None or (field.name == "fused" and isinstance(value, bool)):
+                continue
+            if field.name == "fused":
+                raise ScheduleError(f"fused is {value!r}; give True, False or None.")
+            if field.name == "subgroups" and isinstance(value, tuple | list) and len(value) == 3:
+                value = tuple(_count(field.name, part) for part in value)
+            else:
+                value = _count(field.name, value)
+            object.__setattr__(self, field.name, value)
+
+    def __str__(self) -> str:
+        given = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return ", ".join(f"{name}={value}" for name, value in given if value is not None)
+
+
+def _count(name: str, value: object) -> int:
+    count = operator.index(value) if hasattr(value, "__index__") else 0
+    if isinstance(value, bool) or not 1 <= count <= _LARGEST:
+        raise ScheduleError(f"{name} is {value!r}; give a whole number from 1 to {_LARGEST:,}.")
+    return count
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A schedule with nothing left open, and the choices that are not the user's to make."""
+
+    query_tile: int
+    key_tile: int
+    head_tile: int
+    value_tile: int
+    key_splits: int = 1
+    shortest_split: int = 1  # keys; fewer parts are made rather than shorter ones
+    rows_across_lanes: bool = False
+    row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
+    stage_keys: bool = False  # copy each tile of K into fast memory
+    stage_values: bool = False
+    prefetch: bool = False  # fetch the next tile of K and V while working on this one
+
+    @property
+    def schedule(self) -> Schedule:
+        tiles = (self.query_tile, self.key_tile, self.head_tile, self.value_tile)
+        return Schedule(*tiles, self.key_splits, subgroups=None, fused=True)

@@ -1,0 +1,66 @@
+"""Run a user's mods once on stand-in values. Whatever goes wrong is told with the user's line."""
+
+from __future__ import annotations
+
+import linecache
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attnc.errors import Error, InputError
+from attnc.op.arrays import view_of
+from attnc.op.formula import Formula
+from attnc.op.functions import as_kind
+from attnc.op.traced import Table, Trace, Untraceable
+
+_LIBRARIES = ("attnc", "numpy", "torch")
+
+
+def table(array: Any) -> Table:
+    """Let a mod index `array` with traced values. The array is read in place, at each call."""
+    if isinstance(array, Table):
+        return array
+    plain = np.asarray(array) if isinstance(array, list | tuple | range) else array
+    return Table(view_of("The argument of attnc.table", plain))
+
+
+def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
+    """`name` is "score_mod" or "mask_mod"."""
+    if not callable(mod):
+        raise InputError(f"{name} is a {type(mod).__name__}; pass a function.")
+    score = [trace.add("score", "float")] if name == "score_mod" else []
+    coordinates = [trace.add("coordinate", "int", detail=x) for x in ("b", "h", "p", "key")]
+    try:
+        returned = mod(*score, *coordinates)
+        if returned is None:
+            raise Untraceable("it returns nothing; add a return statement")
+        result = trace.lift(returned)
+        if name == "mask_mod" and result.kind != "bool":
+            raise Untraceable(f"it returns {result.kind}, not bool; return a comparison")
+        if name == "score_mod" and result.kind == "bool":
+            raise Untraceable("it returns bool, not a score; pass it as mask_mod instead")
+    except Exception as error:
+        raise _located(name, mod, error) from error
+    return trace.formula(as_kind(result, "float") if score else result)
+
+
+def _located(name: str, mod: Callable[..., Any], error: Exception) -> Error:
+    # NumPy replaces some of the errors that are raised inside it.
+    cause = error.__cause__ if isinstance(error.__cause__, Untraceable) else error
+    own_frames = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").split(".")[0] not in _LIBRARIES
+    ]
+    reason = str(cause) if isinstance(cause, Error) else f"{type(cause).__name__}: {cause}"
+    if not own_frames and not isinstance(cause, Error):
+        reason += f"; it is called as ({'score, ' * (name == 'score_mod')}b, h, p, key)"
+    if code := getattr(getattr(mod, "func", mod), "__code__", None):
+        own_frames.insert(0, (code.co_filename, code.co_firstlineno))
+    message = f"{name} cannot be compiled: {reason.rstrip('.')}."
+    if own_frames:
+        path, line = own_frames[-1]
+        message += f"\n  {path}:{line}\n    {linecache.getline(path, line).strip()}".rstrip()
+    return (type(cause) if isinstance(cause, Error) else Untraceable)(message)
