@@ -1,0 +1,182 @@
+"""Check a call's arrays and options against an op, and gather the program's arguments.
+
+Once `bind` returns, every address that the op can form lies inside the caller's arrays.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnc.calls.indexing import index_arrays, per_entry
+from attnc.calls.options import Options, flag, integers, pair, real, reals, window_side
+from attnc.calls.shapes import check_shape, check_writable, padded, read_sizes
+from attnc.errors import InputError, UnsupportedError
+from attnc.ir.dtypes import F32, F64, DType
+from attnc.op.arrays import View, is_torch, view_of
+from attnc.op.attention_op import GROUP, AttentionOp
+from attnc.op.call import Call
+from attnc.op.formula import SMALL, Formula
+from attnc.op.traced import Trace
+from attnc.op.tracing import trace_mod
+
+
+class Mods(NamedTuple):
+    score_mod: Formula | None = None
+    mask_mod: Formula | None = None
+    numbers: Mapping[str, float] = {}
+    tables: tuple[View, ...] = ()
+
+    @property
+    def table_types(self) -> tuple[tuple[DType, int], ...]:
+        return tuple((view.dtype, len(view.shape)) for view in self.tables)
+
+
+def trace_mods(options: Options, q: View) -> Mods:
+    if options.score_mod is None and options.mask_mod is None:
+        return Mods()
+    trace = Trace(F64 if q.dtype is F64 else F32, torch=is_torch(q.owner))
+    mods = {"score_mod": options.score_mod, "mask_mod": options.mask_mod}
+    score, mask = (None if f is None else trace_mod(trace, name, f) for name, f in mods.items())
+    return Mods(score, mask, trace.numbers, tuple(trace.tables))
+
+
+def views_of(q: Any, k: Any, v: Any, options: Options) -> dict[str, View]:
+    views = {"q": view_of("q", q), "k": view_of("k", k), "v": view_of("v", v)}
+    if options.mask is not None:
+        views["mask"] = view_of("mask", options.mask)
+    if options.out is not None:
+        if not isinstance(options.out, np.ndarray) and not is_torch(options.out):
+            raise InputError(f"out is a {type(options.out).__name__}; pass a NumPy or torch array.")
+        views["out"] = view_of("out", options.out)
+    return views
+
+
+def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mods) -> Call:
+    if ("mask" in views) != bool(op.mask):
+        raise InputError(
+            "The kernel and the call disagree on whether there is a mask; describe anew."
+        )
+    tensors = {name: _conforming(op, name, view) for name, view in views.items()}
+    dims = {name: operand.dims for name, operand in op.operands.items()}
+    flexible = op.roles.batch if op.broadcasts else ()
+    sizes = read_sizes(dims, tensors, op.static_sizes.get(GROUP, 1), flexible)
+    arrays: dict[str, NDArray[Any]] = index_arrays(
+        op, options, sizes, tensors["mask"].shape[-1] if op.indirect and op.mask else None
+    )
+    for axis, size in op.sizes:
+        if sizes.setdefault(axis, size) != size:
+            raise InputError(
+                f"Axis {axis!r} has size {sizes[axis]}, but the kernel was compiled for {size}; "
+                "describe and compile the op for these arrays."
+            )
+    for name, view in tensors.items():
+        check_shape(
+            name, view, dims[name], sizes, name == "mask" or (name != "out" and op.broadcasts)
+        )
+        _check_unit_stride(op, name, view, sizes)
+    scalars = _factors(op, options) | _positions(op, options, sizes, arrays) | dict(mods.numbers)
+    if options.sinks is not None:
+        heads = (math.prod(sizes[axis] for axis in op.names.head),)
+        sinks = per_entry("sinks", reals("sinks", options.sinks), heads, "query head")
+        with np.errstate(over="ignore"):
+            arrays["sinks"] = sinks.astype(op.sum_type.numpy)
+    for slot, table in enumerate(mods.tables):
+        tensors[f"table{slot}"] = table
+        scalars |= {f"table{slot}_size{dim}": size for dim, size in enumerate(table.shape)}
+    if "out" in tensors:
+        check_writable(tensors["out"], {k: view for k, view in tensors.items() if k != "out"})
+    return Call(op, sizes, tensors | {k: view_of(k, x) for k, x in arrays.items()}, scalars)
+
+
+def _conforming(op: AttentionOp, name: str, view: View) -> View:
+    dtype, dims, _ = op.operands[name]
+    if view.dtype is not dtype:
+        raise InputError(f"{name} has type {view.dtype}, but must have type {dtype}; convert it.")
+    may_lack = name == "mask" or (op.broadcasts and name != "out")
+    if len(view.shape) > len(dims) or (len(view.shape) < len(dims) and not may_lack):
+        raise InputError(f"{name} has shape {view.shape}, but must have {len(dims)} dimensions.")
+    return padded(view, len(dims))
+
+
+def _check_unit_stride(op: AttentionOp, name: str, view: View, sizes: Mapping[str, int]) -> None:
+    """The kernel steps along this dimension without looking at its stride."""
+    _, dims, dim = op.operands[name]
+    if dim is None or view.empty or math.prod([sizes[axis] for axis in dims[dim]]) < 2:
+        return
+    if view.strides_bytes[dim] != view.dtype.size_bytes:
+        raise InputError(
+            f"The kernel was compiled for dimension {dim} of {name} being contiguous, and it is "
+            "not; make it so, or describe and compile the op for these arrays."
+        )
+
+
+def _factors(op: AttentionOp, options: Options) -> dict[str, float]:
+    scale = max(op.head_dim, 1) ** -0.5 if options.scale is None else real("scale", options.scale)
+    factors = {"scale": scale, "v_scale": 1.0}
+    if options.kv_scale is not None:
+        k, v = pair("kv_scale", options.kv_scale, "(k, v)")
+        factors = {"scale": scale * real("kv_scale[0]", k), "v_scale": real("kv_scale[1]", v)}
+    if op.softcap != (options.softcap is not None):
+        raise InputError(
+            "The kernel and the call disagree on whether there is a softcap; recompile."
+        )
+    if op.softcap:
+        factors["softcap"] = real("softcap", options.softcap)
+        if not 1e-30 <= factors["softcap"] <= 1e30:
+            raise InputError(
+                f"softcap is {options.softcap}; give a positive number, or None for no cap."
+            )
+    return factors
+
+
+def _positions(
+    op: AttentionOp, options: Options, sizes: Mapping[str, int], arrays: dict[str, NDArray[Any]]
+) -> dict[str, float]:
+    """Where the queries sit, and the band of keys around each. May add to `arrays`."""
+    queries, keys = sizes.get(op.names.query or "", 1), sizes.get(op.names.key or "", 1)
+    offset = options.q_offset
+    if options.band and not op.band:
+        raise InputError(
+            "The kernel was compiled without causal or window; give one to describe()."
+        )
+    if offset is None and options.band and queries != keys and not op.indirect:
+        raise InputError(
+            f"causal or window with {queries} queries and {keys} keys is ambiguous. Pass q_offset=0 "
+            'to put the first query on the first key, as PyTorch does, or q_offset="end" to put '
+            "the last query on the last key, as FlashAttention does."
+        )
+    offset = ("end" if op.indirect else 0) if offset is None else offset
+    from_end, farthest = isinstance(offset, str), 0
+    if from_end and offset != "end":
+        raise InputError(f'q_offset is {offset!r}; give an integer, one per batch entry, or "end".')
+    if not from_end and type(offset) is not int:
+        batch = tuple(sizes[axis] for axis in op.names.batch)
+        offsets = per_entry("q_offset", integers("q_offset", offset), batch, "batch entry")
+        arrays["q_offsets"] = offsets
+        farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
+    offset = offset if type(offset) is int else 0
+    left, right = math.inf, math.inf
+    if options.window is not None:
+        left, right = map(window_side, pair("window", options.window, "(left, right)"))
+    right = 0 if flag("causal", options.causal) else right
+    if not (op.score_mod or op.mask_mod):  # then only the band feels the offset, however large
+        left, right, offset = left - offset, right + offset, 0
+    if op.band or op.score_mod or op.mask_mod:
+        reach = max(queries + max(farthest, abs(offset)), *sizes.values())
+        if reach >= SMALL:
+            raise UnsupportedError(
+                f"Positions reach {reach:,}; masks and mods take under {SMALL:,}."
+            )
+    left, right = (max(-2 * SMALL, min(side, 2 * SMALL)) for side in (left, right))
+    return {
+        "q_offset": offset,
+        "from_end": from_end,
+        "left": left,
+        "right": right,
+        "fewest_queries": 0,
+    }

@@ -1,0 +1,118 @@
+"""Work out the indexing maps that a call's shapes, or its `layout`, stand for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from attnc.calls.options import Options
+from attnc.errors import InputError, UnsupportedError
+from attnc.op.arrays import View
+from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, Names, infer_roles
+
+Dims: TypeAlias = tuple[tuple[str, ...], ...]
+_LAYOUT = re.compile(r"([a-zA-Z]*),([a-zA-Z]*),([a-zA-Z]*)(?:,([a-zA-Z]*))?->([a-zA-Z]*)")
+
+
+class Maps(NamedTuple):
+    dims: dict[str, Dims]  # for q, k, v, mask and out
+    names: Names
+    group: int
+    broadcasts: bool
+
+
+def maps_for(views: Mapping[str, View], options: Options) -> Maps:
+    if any(x is not None for x in (options.page_table, options.q_starts, options.kv_starts)):
+        axes, names = _indirect(views, options)
+    elif options.layout is None:
+        axes, names = _trailing(views)
+    else:
+        axes, names = _spelled(options.layout, has_mask="mask" in views)
+    broadcasts = options.layout is None and axes["k"][-2:] == ["k", "d"]
+    for name in ("q", "k", "v"):
+        shape = views[name].shape
+        if len(shape) != len(axes[name]) and not broadcasts:
+            raise InputError(
+                f"{name} has shape {shape}, but should have {len(axes[name])} dimensions, "
+                f"[{', '.join(axes[name])}]; reshape it."
+            )
+    group = _group(views, axes, broadcasts)
+    dims: dict[str, Dims] = {}
+    for name, letters in axes.items():
+        grouped = group != 1 and name in ("q", "mask", "out")
+        dims[name] = tuple(("h", GROUP) if x == "h" and grouped else (x,) for x in letters)
+    if group != 1:
+        names = names._replace(head=("h", GROUP))
+    return Maps(dims, names, group, broadcasts)
+
+
+def _trailing(views: Mapping[str, View]) -> tuple[dict[str, list[str]], Names]:
+    for name in ("q", "k", "v"):
+        if len(views[name].shape) < 2:
+            raise InputError(f"{name} has shape {views[name].shape}; it needs [..., length, dim].")
+    rank = max(len(views[name].shape) for name in ("q", "k", "v"))
+    batch, head = [f"b{position}" for position in range(rank - 3)], ["h"] * (rank > 2)
+    ends = {"q": "qd", "k": "kd", "v": "kv", "mask": "qk", "out": "qv"}
+    axes = {name: [*batch, *head, *end] for name, end in ends.items()}
+    return axes, Names(tuple(batch), tuple(head), "q", "k")
+
+
+def _indirect(views: Mapping[str, View], options: Options) -> tuple[dict[str, list[str]], Names]:
+    packed, paged = options.q_starts is not None, options.page_table is not None
+    if options.layout is not None:
+        raise UnsupportedError("Paged and packed calls take no layout; pass transposed views.")
+    if packed and "mask" in views:
+        raise UnsupportedError("Packed sequences take no mask array; write the rule as a mask_mod.")
+    if paged == (options.kv_starts is not None) or not (packed or paged):
+        raise InputError("Give page_table (with or without q_starts), or q_starts and kv_starts.")
+    rows = [TOKEN, "h"] if packed else ["b", "h", "q"]
+    keys = [PAGE, "h", SLOT] if paged else [KV_TOKEN, "h"]
+    axes = {"q": [*rows, "d"], "k": [*keys, "d"], "v": [*keys, "v"], "out": [*rows, "v"]}
+    return axes | {"mask": list("bhqk")}, Names(("b",), ("h",), "q", "k")
+
+
+def _spelled(layout: object, *, has_mask: bool) -> tuple[dict[str, list[str]], Names]:
+    match = _LAYOUT.fullmatch("".join(layout.split())) if isinstance(layout, str) else None
+    if match is None:
+        raise InputError(
+            f"layout is {layout!r}; give letters for Q, K, V, an optional mask and the result, "
+            'as in "bqhd,bkhd,bkhv->bqhv".'
+        )
+    q, k, v, mask, out = match.groups()
+    if mask is not None and not has_mask:
+        raise InputError(f"layout {layout!r} names a mask, but none was passed; pass one.")
+    names = Names(("b",) * ("b" in out), ("h",) * ("h" in out), "q", "k")
+    roles = infer_roles(tuple(q), tuple(k), tuple(v), tuple(out), names)
+    if mask is None:  # as without a layout: [..., heads, queries, keys]
+        mask = sorted(roles.batch + roles.query, key="bhq".find)
+        mask += sorted(roles.key, key="k".find)
+    names = names._replace(
+        head=names.head if "h" in roles.batch + roles.query else (),
+        query="q" if "q" in roles.query else None,
+        key="k" if "k" in roles.key else None,
+    )
+    axes = {"q": q, "k": k, "v": v, "mask": mask, "out": out}
+    return {name: list(letters) for name, letters in axes.items()}, names
+
+
+def _group(views: Mapping[str, View], axes: Mapping[str, list[str]], broadcasts: bool) -> int:
+    heads = {}
+    for name in ("q", "k", "v"):
+        if "h" in axes[name]:
+            from_end = axes[name].index("h") - len(axes[name])
+            heads[name] = views[name].shape[from_end] if len(views[name].shape) >= -from_end else 1
+    kv_heads = {heads[name] for name in ("k", "v") if name in heads}
+    if "q" not in heads or not kv_heads or "h" not in axes["out"]:
+        return 1
+    if len(kv_heads - {1} if broadcasts else kv_heads) > 1:
+        raise InputError(f"k has {heads['k']} heads but v has {heads['v']}; they must be equal.")
+    shared = min(kv_heads - {1}, default=1)
+    if heads["q"] == shared or (broadcasts and heads["q"] == 1):
+        return 1
+    if shared == 0 or heads["q"] % shared:
+        raise InputError(
+            f"q has {heads['q']} heads but k and v have {shared}; "
+            "the first must be a multiple of the second."
+        )
+    return heads["q"] // shared

@@ -1,0 +1,143 @@
+"""Find the op that a call asks for, and bind the call to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from attnc.calls.bind import Mods, bind, trace_mods
+from attnc.calls.layouts import Dims, Maps, maps_for
+from attnc.calls.options import Options, flag
+from attnc.calls.shapes import padded, read_sizes
+from attnc.errors import InputError
+from attnc.ir.dtypes import BOOL, F32, FLOATS, DType
+from attnc.op.arrays import View
+from attnc.op.attention_op import (
+    FEW_ROWS,
+    GROUP,
+    SLOT,
+    TOKEN,
+    AttentionOp,
+    Operand,
+    Roles,
+    infer_roles,
+    regime_for,
+)
+from attnc.op.call import Call
+
+_op = lru_cache(maxsize=1024)(AttentionOp)  # an equal op is checked once
+_roles = lru_cache(maxsize=1024)(infer_roles)
+
+
+def prepare(views: Mapping[str, View], options: Options) -> Call:
+    result_type = _check_types(views)
+    maps, mods = maps_for(views, options), trace_mods(options, views["q"])
+    aligned = {name: padded(view, len(maps.dims[name])) for name, view in views.items()}
+    axes = [Operand(result_type, maps.dims[name]).axes for name in ("q", "k", "v", "out")]
+    roles = _roles(*axes, maps.names)
+    sizes = read_sizes(maps.dims, aligned, maps.group, roles.batch if maps.broadcasts else ())
+    _check_names(maps, roles, options, mods)
+    if sizes.get(SLOT) == 0:
+        raise InputError(f"k has shape {views['k'].shape}; a page must hold at least one key.")
+    operands = {name: _operand(name, maps.dims[name], x, sizes) for name, x in aligned.items()}
+    dense = Operand(result_type, maps.dims["out"], len(maps.dims["out"]) - 1 if axes[3] else None)
+    fixed = (*roles.head_dim, *roles.value_dim, SLOT, *[GROUP] * (maps.group != 1))
+    queries = math.prod([sizes.get(axis, FEW_ROWS + 1) for axis in roles.query if axis != GROUP])
+    op = _op(
+        operands["q"],
+        operands["k"],
+        operands["v"],
+        operands.get("out", dense)._replace(dtype=result_type),
+        tuple([(axis, sizes[axis]) for axis in fixed if axis in sizes]),
+        operands.get("mask"),
+        maps.names,
+        maps.broadcasts,
+        flag("return_lse", options.return_lse),
+        options.band,
+        options.softcap is not None,
+        mods.score_mod,
+        mods.mask_mod,
+        mods.table_types,
+        regime_for(queries, maps.group),
+    )
+    return bind(op, views, options, mods)
+
+
+def by_regime(call: Call) -> Iterator[Call]:
+    """A packed call as up to three, each of which takes the sequences that suit one kernel."""
+    if TOKEN not in call.op.indirect:
+        yield call
+        return
+    lengths, group = np.diff(call.tensors["q_starts"].numpy()), call.sizes[GROUP]
+    few = FEW_ROWS // max(group, 1)
+    for fewest, most in ((1, min(few, 1)), (2, few), (few + 1, call.sizes["q"])):
+        if (taken := lengths[(lengths >= fewest) & (lengths <= most)]).size:
+            longest = int(taken.max())
+            op = _retuned(call.op, regime=regime_for(longest, group))
+            scalars = call.scalars | {"fewest_queries": fewest}
+            yield Call(op, call.sizes | {"q": longest}, call.tensors, scalars)
+
+
+_retuned = lru_cache(maxsize=1024)(replace)
+
+
+def _check_types(views: Mapping[str, View]) -> DType:
+    """Gives the type of the result."""
+    q = views["q"].dtype
+    for name in ("q", "k", "v"):
+        dtype = views[name].dtype
+        if not dtype.is_float:
+            choices = ", ".join(map(str, FLOATS))
+            raise InputError(f"{name} has type {dtype.long_name}; convert it to one of {choices}.")
+        if dtype is not q and dtype.size_bytes >= max(q.size_bytes, 2):
+            raise InputError(
+                f"{name} has type {dtype} but q has type {q}; K and V must have Q's type or a "
+                "narrower one, so convert one of them."
+            )
+    if "mask" in views and not (views["mask"].dtype.is_float or views["mask"].dtype is BOOL):
+        raise InputError(
+            f"mask has type {views['mask'].dtype.long_name}; convert it to bool (True keeps a key) "
+            "or to a float type (added to the score)."
+        )
+    return F32 if q.size_bytes == 1 else q
+
+
+def _check_names(maps: Maps, roles: Roles, options: Options, mods: Mods) -> None:
+    """An option that speaks of positions or heads needs the layout to say which axes they are."""
+    if options.layout is None:
+        return
+    used = {
+        x.detail for x in (mods.score_mod or ()) + (mods.mask_mod or ()) if x.name == "coordinate"
+    }
+    if options.band:
+        used |= {"p", "key"}
+    if "p" in used and roles.query and not maps.names.query:
+        raise InputError(
+            f"layout {options.layout!r} has no query axis named q; positions need one."
+        )
+    if "key" in used and roles.key and not maps.names.key:
+        raise InputError(f"layout {options.layout!r} has no key axis named k; positions need one.")
+
+
+def _operand(name: str, dims: Dims, view: View, sizes: Mapping[str, int]) -> Operand:
+    if len(view.shape) != len(dims):
+        return Operand(view.dtype, dims)  # binding will refuse it
+    lengths = [math.prod([sizes.get(axis, 2) for axis in dim]) for dim in dims]
+    if name == "mask":  # one that is the same for every row, or every key, is much cheaper
+        varying = [
+            size != 1 or length == 1 for size, length in zip(view.shape, lengths, strict=True)
+        ]
+        dims = tuple(
+            dim if varies or not {"q", "k", GROUP} & set(dim) else ()
+            for dim, varies in zip(dims, varying, strict=True)
+        )
+    last = len(dims) - 1
+    for dim in range(last, -1, -1):
+        trivial = dim == last and (lengths[dim] < 2 or view.empty)
+        if trivial or view.strides_bytes[dim] == view.dtype.size_bytes:
+            return Operand(view.dtype, dims, dim)
+    return Operand(view.dtype, dims)

@@ -1,0 +1,85 @@
+"""Read the size of every axis from the arrays, and check that they agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from attnc.calls.layouts import Dims
+from attnc.errors import InputError
+from attnc.op.arrays import View
+from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN
+
+_WORDS = {"q": "queries", "k": "keys", "h": "heads", "d": "head_dim", "v": "value_dim"}
+_WORDS |= {PAGE: "pages", SLOT: "page size", TOKEN: "tokens", KV_TOKEN: "tokens"}
+_MOST_WORK = 10**5  # for NumPy's exact test of overlap
+
+
+def padded(view: View, rank: int) -> View:
+    """With leading dimensions of size 1, and a stride of 0 for every dimension of size 1."""
+    missing = rank - len(view.shape)
+    if missing <= 0 and 1 not in view.shape:
+        return view
+    steps = [0 if size == 1 else x for size, x in zip(view.shape, view.strides_bytes, strict=True)]
+    shape, strides = (1,) * missing + view.shape, (0,) * missing + tuple(steps)
+    return View(view.address, shape, strides, view.dtype, view.owner)
+
+
+def read_sizes(
+    dims: Mapping[str, Dims], views: Mapping[str, View], group: int, flexible: tuple[str, ...]
+) -> dict[str, int]:
+    """From Q, K and V. An operand may have size 1 along a `flexible` axis."""
+    sizes, source = {GROUP: group}, dict[str, str]()
+    for name in ("q", "k", "v"):
+        for dim, size in zip(dims[name], views[name].shape, strict=True):
+            if not dim or (GROUP in dim and group == 0):
+                continue
+            axis, length = dim[0], size // group if GROUP in dim else size
+            if axis not in sizes or (axis in flexible and sizes[axis] == 1):
+                sizes[axis], source[axis] = length, name
+            elif length != sizes[axis] and not (axis in flexible and length == 1):
+                other = source[axis]
+                raise InputError(
+                    f"{other} and {name} differ in {_WORDS.get(axis, f'axis {axis!r}')}: "
+                    f"{sizes[axis]} against {length} (shapes {views[other].shape} and "
+                    f"{views[name].shape}); they must be equal."
+                )
+    return sizes
+
+
+def check_shape(
+    name: str, view: View, dims: Dims, sizes: Mapping[str, int], may_be_one: bool
+) -> None:
+    wanted = tuple([math.prod([sizes[axis] for axis in dim]) for dim in dims])
+    if view.shape == wanted:
+        return
+    pairs = zip(view.shape, wanted, strict=False)
+    if not may_be_one or len(view.shape) != len(dims) or any(a not in (1, b) for a, b in pairs):
+        verb = "broadcast to" if may_be_one else "have shape"
+        raise InputError(f"{name} has shape {view.shape}, but it must {verb} {wanted}.")
+
+
+def check_writable(out: View, inputs: Mapping[str, View]) -> None:
+    if isinstance(out.owner, np.ndarray) and not out.owner.flags.writeable:
+        raise InputError("out is read-only; pass a writable array.")
+    if out.empty:
+        return
+    reach = out.dtype.size_bytes
+    for stride, size in sorted(zip(map(abs, out.strides_bytes), out.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise InputError(
+                "Elements of out may share memory with each other; pass a dense array."
+            )
+        reach += stride * (size - 1)
+    written = out.raw()
+    for name, view in inputs.items():
+        try:
+            overlaps = np.shares_memory(written, view.raw(), max_work=_MOST_WORK)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            overlaps = True
+        if overlaps:
+            raise InputError(
+                f"out overlaps {name}, which is still read as out is written; pass another."
+            )

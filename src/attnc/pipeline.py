@@ -1,0 +1,66 @@
+"""The compiler, from top to bottom.
+
+AttentionOp + Schedule -> tile IR -> place -> plan -> vectorize -> lane IR -> LLVM -> object
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from attnc.emit.cpu_module import cpu_module
+from attnc.emit.machine_code import assembly, object_code
+from attnc.ir.nodes import Program
+from attnc.ir.printer import print_program
+from attnc.ir.verify import verify
+from attnc.lower.listing import print_plans, print_steps
+from attnc.lower.place import place
+from attnc.lower.plan import Plan, plan
+from attnc.lower.steps import Step
+from attnc.lower.vectorize import vectorize
+from attnc.targets.cpu import Cpu
+
+STAGES = ("tile", "placed", "plan", "lane", "llvm", "assembly")
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """The stages of one tile program. Each is worked out when it is first asked for."""
+
+    tile: Program
+    target: Cpu
+
+    @cached_property
+    def placed(self) -> list[list[Step]]:
+        return [place(kernel.body, self.target) for kernel in verify(self.tile).kernels]
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return [plan(steps) for steps in self.placed]
+
+    @cached_property
+    def lane(self) -> Program:
+        return verify(vectorize(self.tile, self.placed, self.plans, self.target))
+
+    @cached_property
+    def llvm(self) -> str:
+        return cpu_module(self.lane, self.target)
+
+    @cached_property
+    def code(self) -> bytes:
+        return object_code(self.llvm, self.target)
+
+    @property
+    def arena_bytes(self) -> int:
+        """Kernels run one after another, so they share the arena."""
+        return max(each.arena_bytes for each in self.plans)
+
+    def text(self, stage: str) -> str:
+        return {
+            "tile": lambda: print_program(self.tile),
+            "placed": lambda: print_steps(self.tile, self.placed),
+            "plan": lambda: print_plans(self.tile, self.plans),
+            "lane": lambda: print_program(self.lane),
+            "llvm": lambda: self.llvm,
+            "assembly": lambda: assembly(self.llvm, self.target),
+        }[stage]()

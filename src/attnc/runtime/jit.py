@@ -1,0 +1,56 @@
+"""Load an object file into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from attnc.emit import abi
+from attnc.emit.machine_code import llvm_lock, target_machine
+from attnc.errors import DeviceError
+from attnc.targets.cpu import Cpu, host
+
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_Workspace = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_serial = itertools.count()
+
+
+@cache
+def _linker() -> Any:
+    target_machine(host())  # this sets LLVM up
+    return llvm.create_lljit_compiler()
+
+
+def check_runs_here(target: Cpu) -> None:
+    here = host()
+    if target.architecture != here.architecture:
+        raise DeviceError(
+            f"This kernel is for {target.architecture}, but the processor is {here.architecture}; "
+            'compile for target "host".'
+        )
+    if missing := sorted(target.features - here.features):
+        raise DeviceError(
+            f"This kernel needs {', '.join(missing)}, which the processor lacks; "
+            'compile for target "host".'
+        )
+
+
+class Executable:
+    """A loaded program. See `emit/abi.py` for how it is called."""
+
+    def __init__(
+        self, code: bytes, signature: abi.Signature, arena_bytes: int, name: str = abi.ENTRY
+    ) -> None:
+        self.signature = signature
+        self.arena_bytes = arena_bytes
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library.export_symbol(name).export_symbol(f"{name}_workspace")
+        with llvm_lock:
+            self._loaded = library.link(_linker(), f"attnc{next(_serial)}")
+        self.address: int = self._loaded[name]
+        self.entry = _Entry(self.address)
+        self.workspace_bytes = _Workspace(self._loaded[f"{name}_workspace"])
