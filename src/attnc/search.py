@@ -21,7 +21,7 @@ from attnc.pipeline import Lowering
 from attnc.targets.cpu import Cpu
 
 _MOST_SPLITS = 64
-_SHORTEST_SPLIT = 1024
+_SHORTEST_SPLIT = 2048
 _STREAMED_TILE_BYTES = 16 << 10
 _TYPICAL_VISIBLE_KEYS = 512
 

@@ -17,6 +17,11 @@ def splat(value: Value, lanes: int) -> Value:
     return broadcast(value, lane_axes(lanes))
 
 
+def quotient(a: Value, b: int) -> Value:
+    """`a // b` for an `a` that is not negative, which saves the steps that round down."""
+    return a // b if b.bit_count() == 1 else current().apply("quotient", a, b)
+
+
 def stride(tensor: Tensor, dim: int) -> Value:
     return current().pure("stride", (), (INDEX, ()), tensor=tensor, dim=dim)
 

@@ -10,13 +10,13 @@ from attnc.ir.builder import current
 from attnc.ir.dtypes import BOOL, I32, INDEX, DType
 from attnc.ir.lane_ops import ARENA, WORKSPACE, shuffle, splat
 from attnc.ir.nodes import Axes, Axis, Op, Operand, Tensor, Value, lane_axes
-from attnc.lower.access import contiguous_axis, indices_of, upcoming_of
+from attnc.lower.access import contiguous_axis, indices_of
 from attnc.lower.convert import convert, in_memory, in_registers
 from attnc.lower.elementary import EXPANSIONS
 from attnc.lower.plan import Slot
 from attnc.lower.positions import At, Place
 from attnc.lower.steps import Buffer, Sink
-from attnc.targets.cpu import CACHE_LINE_BYTES, Cpu
+from attnc.targets.cpu import Cpu
 
 
 @dataclass
@@ -130,7 +130,7 @@ class Evaluator:
             value = lane_ops.gather(ARENA, self._buffer_offset(buffer, place, axis), stored)
         return _from_memory(value, buffer.tile.dtype)
 
-    def _address(self, op: Op, indices: Sequence[Value], place: Place) -> tuple[Tensor, Value]:
+    def address(self, op: Op, indices: Sequence[Value], place: Place) -> tuple[Tensor, Value]:
         return self._context.address(op.attrs["tensor"], [self.at(x, place) for x in indices])
 
     def _load(self, op: Op, place: Place) -> Value:
@@ -138,16 +138,10 @@ class Evaluator:
         stored = in_memory(tile.dtype)
         axis, at = _vector_axis(tile.axes, place)
         if axis is not None and axis is not contiguous_axis(op):
-            memory, offsets = self._address(op, indices_of(op), _safe(place))
+            memory, offsets = self.address(op, indices_of(op), _safe(place))
             offsets = _existing_or_first(splat(offsets, at.width), at)
             return _from_memory(lane_ops.gather(memory, offsets, stored), tile.dtype)
-        start = _safe(place, first_of=axis)
-        memory, offset = self._address(op, indices_of(op), start)
-        if axis is not None and upcoming_of(op):
-            _, upcoming = self._address(op, upcoming_of(op), start)
-            first = -at.unrolled * stored.size_bytes % CACHE_LINE_BYTES
-            for line in range(first, at.width * stored.size_bytes, CACHE_LINE_BYTES):
-                lane_ops.prefetch(memory, upcoming + line)
+        memory, offset = self.address(op, indices_of(op), _safe(place, first_of=axis))
         if at.count is None or at.count.constant is None:
             value = lane_ops.read(memory, offset, stored, at.width, at.count)
         else:
@@ -158,11 +152,11 @@ class Evaluator:
     def _store(self, op: Op, place: Place, value: Value) -> None:
         axis, at = _vector_axis(op.operands[0].axes, place)
         if axis is not None and axis is not contiguous_axis(op):
-            memory, offsets = self._address(op, indices_of(op), place)
+            memory, offsets = self.address(op, indices_of(op), place)
             offsets = _existing_or_first(splat(offsets, at.width), at)
             lane_ops.scatter(memory, offsets, _existing_or_first(value, at))
             return
-        memory, offset = self._address(op, indices_of(op), _safe(place, first_of=axis))
+        memory, offset = self.address(op, indices_of(op), _safe(place, first_of=axis))
         if at.count is None or at.count.constant is None:
             lane_ops.write(memory, offset, value, at.count)
         else:

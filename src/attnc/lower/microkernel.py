@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Sequence
 
 from attnc.ir import ops
-from attnc.ir.lane_ops import splat
+from attnc.ir.lane_ops import quotient, splat
 from attnc.ir.nodes import Axis, Value
+from attnc.lower.access import lookahead
+from attnc.lower.prefetch import Lookahead
 from attnc.lower.evaluate import Context, Evaluator, existing_lanes
 from attnc.lower.permute import sum_each
 from attnc.lower.positions import At, Place, visit, walk
 from attnc.lower.steps import Nest
-from attnc.targets.cpu import CACHE_LINE_BYTES
 
 _UNROLL = 4
 _RUN = 128  # a longer sum is made of runs of this length, which keeps its rounding error down
+_LINES_PER_BLOCK = 8
 
 
 class MicroKernel:
@@ -22,8 +26,18 @@ class MicroKernel:
         assert nest.product is not None
         self._context = context
         self._nest = nest
-        self._product = nest.product
-        self._zero = ops.const(0, nest.product.op.results[0].dtype)
+        self._product = product = nest.product
+        self._zero = ops.const(0, product.op.results[0].dtype)
+        self._width = product.vector_lanes if product.dot else 1  # of one step along `over`
+        is_rare = len(product.op.operands) > 2  # leaving terms out need not be quick
+        # An operand that streams through in vectors is prefetched as fast as it is used up. One
+        # that every block reads again is prefetched a few lines to a block.
+        loads = {x: load for x in product.op.operands if not is_rare and (load := lookahead(x))}
+        streams = {x for x in loads if x in product.direct and product.lane in x.axes}
+        self._streamed = [Lookahead(load) for x, load in loads.items() if x in streams]
+        self._reused = [Lookahead(load) for x, load in loads.items() if x not in streams]
+        narrow = streams and not product.dot and product.block_lanes <= 16
+        self._unroll = 1 if is_rare else 2 * _UNROLL if narrow else _UNROLL
 
     def emit(self) -> None:
         product, extent = self._product, self._context.extent
@@ -36,26 +50,43 @@ class MicroKernel:
             steps.append((product.rows, extent(product.rows), product.block_rows, False))
         visit(steps, {}, self._block)
 
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._context, self._nest.sources)
+
+    def _number(self, place: Place, axis: Axis | None) -> Value:
+        """Which step along `axis` this is."""
+        return quotient(place[axis].index, place[axis].width) if axis else ops.const(0)
+
     def _block(self, place: Place) -> None:
-        rows = _one_by_one(place, self._product.rows)
-        sums = self._dot(rows) if self._product.dot else self._outer(rows)
-        evaluator, (sink,) = Evaluator(self._context, self._nest.sources), self._nest.sinks
+        product = self._product
+        for tile in self._reused:
+            blocks = -(-product.rows.size // product.block_rows) if product.rows else 1
+            block = self._number(place, product.lane) * blocks + self._number(place, product.rows)
+            share = _LINES_PER_BLOCK * tile.line_elements
+            fetch = functools.partial(tile.fetch_share, self._evaluator(), block, share, range(share))
+            ops.when(block * share < tile.elements, fetch)
+        rows = _one_by_one(place, product.rows)
+        sums = self._dot(rows) if product.dot else self._outer(rows)
+        evaluator, (sink,) = self._evaluator(), self._nest.sinks
         for row, total in zip(rows, sums, strict=True):
-            evaluator.assume(self._product.op.results[0], row, total)
+            evaluator.assume(product.op.results[0], row, total)
             value = evaluator.at(sink.value, row)
             if sink.into:
                 evaluator.emit(sink, row, value)
             else:
                 self._context.scalars[sink.value] = value
 
-    def _step(self, places: Sequence[Place]) -> Callable[[At, Sequence[Value]], Sequence[Value]]:
-        """Add one term, or one vector of terms, to the sum of each place."""
+    def _sums(self, places: Sequence[Place], start: Value, stop: Value) -> Sequence[Value]:
+        """For each place, the sum of the terms from `start` up to `stop`."""
+        product = self._product
 
         def add(at: At, sums: Sequence[Value]) -> Sequence[Value]:
-            evaluator, updated = Evaluator(self._context, self._nest.sources), []
+            evaluator, updated = self._evaluator(), []
+            if at.unrolled is not None:
+                self._prefetch(evaluator, places[0], at, at.unrolled)
             for place, total in zip(places, sums, strict=True):
-                here = {**place, self._product.over: at}
-                a, b, *conditions = (evaluator.at(x, here) for x in self._product.op.operands)
+                here = {**place, product.over: at}
+                a, b, *conditions = (evaluator.at(x, here) for x in product.op.operands)
                 grown = ops.fma(a, b, total)
                 if at.count is not None:
                     conditions.append(existing_lanes(at))
@@ -64,43 +95,41 @@ class MicroKernel:
                 updated.append(grown)
             return updated
 
-        return add
+        zeros = [splat(self._zero, self._width if product.dot else product.block_lanes)]
+        return walk(start, stop, self._width, zeros * len(places), add, unroll=self._unroll, peel=True)
+
+    def _prefetch(self, evaluator: Evaluator, place: Place, at: At, past: int) -> None:
+        """As many lines as this step uses up. It is `past` positions into a trip of the loop."""
+        product, lanes = self._product, self._product.block_lanes
+        for tile in self._streamed:
+            if not product.dot:
+                steps = self._number(place, product.lane) * product.over.size + (at.index - past)
+                part = range(past * lanes, (past + 1) * lanes)
+                tile.fetch_share(evaluator, steps // self._unroll, self._unroll * lanes, part)
+            elif product.lane and past % tile.line_elements == 0:
+                for row in range(lanes):
+                    tile.fetch(evaluator, place[product.lane].index + row, at.index)
 
     def _outer(self, rows: Sequence[Place]) -> Sequence[Value]:
-        product = self._product
-        zeros = [splat(self._zero, product.block_lanes)] * len(rows)
-        extent = self._context.extent(product.over)
-        unroll = _UNROLL if len(product.op.operands) == 2 else 1  # leaving terms out is rare
-
-        def run(start: Value, stop: Value) -> Sequence[Value]:
-            return walk(start, stop, 1, zeros, self._step(rows), unroll=unroll)
+        over, extent = self._product.over, self._context.extent(self._product.over)
+        if over.size <= 2 * _RUN or over.extent is not None:
+            return self._sums(rows, ops.const(0), extent)
 
         def add_run(start: Value, sums: Sequence[Value]) -> Sequence[Value]:
-            parts = run(start, ops.minimum(start + _RUN, extent))
+            parts = self._sums(rows, start, ops.minimum(start + _RUN, extent))
             return [total + part for total, part in zip(sums, parts, strict=True)]
 
-        if product.over.size <= 2 * _RUN or product.over.extent is not None:
-            return run(ops.const(0), extent)
+        zeros = [splat(self._zero, self._product.block_lanes)] * len(rows)
         return ops.loop(0, extent, _RUN, zeros, add_run)
 
     def _dot(self, rows: Sequence[Place]) -> Sequence[Value]:
-        product, lanes = self._product, self._product.vector_lanes
-        places = []
+        product, places = self._product, []
         for row in rows:
             columns = _one_by_one(row, product.lane)
             places += columns + columns[-1:] * (product.block_lanes - len(columns))
-        # One trip covers a cache line of the narrowest operand, so each line is prefetched once.
-        narrowest = min(x.dtype.size_bytes for x in _sources_of(product.op.operands[:2]))
-        unroll = min(_UNROLL, max(1, CACHE_LINE_BYTES // (lanes * narrowest)))
-        zeros = [splat(self._zero, lanes)] * len(places)
-        start, stop = ops.const(0), self._context.extent(product.over)
-        sums = walk(start, stop, lanes, zeros, self._step(places), unroll=unroll, peel=True)
+        sums = self._sums(places, ops.const(0), self._context.extent(product.over))
         return sum_each(sums, product.block_lanes)
 
 
 def _one_by_one(place: Place, axis: Axis | None) -> list[Place]:
     return [{**place, axis: at} for at in place[axis].rows()] if axis else [place]
-
-
-def _sources_of(operands: Sequence[Value]) -> list[Value]:
-    return [x.operands[0] if x.kind == "cast" else x for x in operands]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from attnc.ir.dtypes import F32
 from attnc.ir.nodes import Axis, Block, Op, Value
-from attnc.lower.access import contiguous_axis
+from attnc.lower.access import contiguous_axis, lookahead, upcoming_of
 from attnc.lower.fuse import fuse
 from attnc.lower.orient import Orientation
 from attnc.lower.products import Product, power_of_two_above
@@ -85,7 +85,9 @@ class _Placer:
                 self._nest(Sink(value, buffer), parts, lane, buffer.lane, steps)
 
     def _product(self, end: Value, product: Product, steps: list[Step]) -> None:
-        inputs = [part for x in product.op.operands for part in self._fusion.reads(x)]
+        loads = filter(None, map(lookahead, product.op.operands))
+        used = [*product.op.operands, *(x for load in loads for x in upcoming_of(load) if x.axes)]
+        inputs = [part for x in used for part in self._fusion.reads(x)]
         factors = self._sources(inputs, None)
         epilogue = self._sources(self._fusion.parts(end), end)
         sink = Sink(end, self._allocate(end))

@@ -18,7 +18,7 @@ class At:
     width: int = 1
     count: Value | None = None  # how many of them exist, if perhaps not all
     safe: Value | None = None  # for a row that may not exist: one that does, to address tensors by
-    unrolled: int = 0  # how far `index` is past the counter of the loop
+    unrolled: int | None = None  # in an unrolled loop: how far `index` is past its counter
 
     def rows(self) -> list[At]:
         """The same positions, one by one."""
@@ -57,7 +57,7 @@ def walk(
     def whole(times: int) -> Callable[[Value, Sequence[Value]], Sequence[Value]]:
         def run(index: Value, values: Sequence[Value]) -> Sequence[Value]:
             for distance in range(0, times * width, width):
-                values = body(At(index + distance, width, unrolled=distance), values)
+                values = body(At(index + distance, width, unrolled=distance if times > 1 else None), values)
             return values
 
         return run

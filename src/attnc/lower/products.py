@@ -73,7 +73,9 @@ def choose_product(op: Op, target: Cpu, is_streamed: Callable[[Value], bool]) ->
     lanes = target.lanes(result.dtype)
     if dot:
         lanes = min(lanes, power_of_two_above(over.size))
-        block_lanes = min(per_row, lanes)
+        # Few rows at a time keep the reads nearly in order. Short sums overlap with the next
+        # block's; long ones need more of their own to hide the latency.
+        block_lanes = min(per_row, lanes, 2 if over.size <= 32 * lanes else 4)
     else:
         block_lanes = target.panel(result.dtype) if hinted else per_row * lanes
     block_lanes = min(block_lanes, power_of_two_above(lane.size)) if lane else 1

@@ -24,6 +24,8 @@ def alternate(
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(pause_seconds)
+            if repeats[name] > 1:  # a short call would mostly time the waking of idle cores
+                call()
             samples[name].append(_sample(call, repeats[name]))
     return samples
 

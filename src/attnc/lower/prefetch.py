@@ -1,0 +1,49 @@
+"""Fetch the tile that a load says is upcoming, a little with each step of a contraction.
+
+A core has room for only a few dozen misses, so a burst of prefetches stalls it just as loads
+would. Spread evenly, they overlap with the arithmetic. They go in the order of memory, whatever
+order the contraction reads in, because that is what keeps the hardware's own prefetcher ahead.
+"""
+
+from __future__ import annotations
+
+from attnc.ir import lane_ops, ops
+from attnc.ir.nodes import Op, Value
+from attnc.lower.access import contiguous_axis, upcoming_of
+from attnc.lower.evaluate import Evaluator
+from attnc.lower.positions import At
+from attnc.targets.cpu import CACHE_LINE_BYTES
+
+
+_STREAMS = 2  # the tile is fetched from this many places at once, to keep more misses in flight
+
+
+class Lookahead:
+    """The upcoming tile, as rows that are each contiguous in memory."""
+
+    def __init__(self, load: Op) -> None:
+        (tile,), along = load.results, contiguous_axis(load)
+        assert along is not None
+        (self._across,) = (axis for axis in tile.axes if axis is not along)
+        self._load, self._along = load, along
+        self.row_elements = along.size
+        self.elements = along.size * self._across.size
+        self.line_elements = CACHE_LINE_BYTES // tile.dtype.size_bytes
+
+    def fetch(self, evaluator: Evaluator, row: Value, column: Value) -> None:
+        rows = self._across.size
+        if rows % _STREAMS == 0:
+            row = row % _STREAMS * (rows // _STREAMS) + row // _STREAMS
+        place = {self._across: At(ops.minimum(row, rows - 1)), self._along: At(column)}
+        lane_ops.prefetch(*evaluator.address(self._load, upcoming_of(self._load), place))
+
+    def fetch_share(self, evaluator: Evaluator, share: Value, elements: int, part: range) -> None:
+        """Cut the tile into shares of `elements`, and fetch the lines that start in `part` of one."""
+        width = self.row_elements
+        for offset in (offset for offset in part if offset % self.line_elements == 0):
+            if elements % width == 0:  # whole rows, so most of the address is known already
+                row, column = share * (elements // width) + offset // width, ops.const(offset % width)
+            else:
+                row = lane_ops.quotient(share * elements + offset, width)
+                column = share * elements + offset - row * width
+            self.fetch(evaluator, row, column)
