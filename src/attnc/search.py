@@ -15,7 +15,7 @@ from typing import NamedTuple
 from attnc.algorithm.forward import forward
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.lower.listing import buffer_table
-from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, AttentionOp
+from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 from attnc.pipeline import Lowering
 from attnc.targets.cpu import Cpu
@@ -110,7 +110,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
         keys = [target.block_rows * n for n in (32, 24, 16, 12, 8, 4, 2, 1)] + [1]
     else:
         rows = _halvings(op.static_sizes.get(GROUP, 1) if op.regime == "one" else FEW_ROWS)
-        keys = [128, 64, 32, 16, 8, 1]
+        keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]
     splits = schedule.key_splits or (1 if many else _MOST_SPLITS)
     for row, key, head, value in itertools.product(
         given_or(schedule.query_tile, rows),
@@ -125,7 +125,6 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
             tiling,
             shortest_split=1 if schedule.key_splits else _SHORTEST_SPLIT,
             row_step=panel if shrinks else None,
-            prefetch=not across,
         )
         if across:
             # V is read by columns, and at many strides a column falls into a few sets of L1.
@@ -145,13 +144,8 @@ def _cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     if dims < head_dim:
         time += 16 * repeats * head_dim / keys  # Q is loaded again
     if not tiling.rows_across_lanes:
-        tile_bytes = keys * max(dims * op.k.dtype.size_bytes, columns * op.v.dtype.size_bytes)
-        time += 16 * per_key / rows
-        return (
-            time
-            * (1 + 0.1 * max(0, math.log2(tile_bytes / _STREAMED_TILE_BYTES)))
-            * (2 if op.regime == "many" else 1)
-        )
+        time += 16 * per_key / rows + _streaming_cost(op, tiling) * per_key
+        return time * (2 if op.regime == "many" else 1)
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
     if op.hides_keys:  # a tile works on every key that any of its rows sees
@@ -160,6 +154,18 @@ def _cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
         rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
     ) * op.sum_type.size_bytes
     return time * (1 + 0.04 * in_use / target.cache_bytes)
+
+
+def _streaming_cost(op: AttentionOp, tiling: Tiling) -> float:
+    """Memory is read fastest in long runs, and a tile should wait in L1 for its turn."""
+    cost = 0.0
+    for operand, columns in ((op.k, tiling.head_tile), (op.v, tiling.value_tile)):
+        run_bytes = tiling.key_tile * operand.dtype.size_bytes
+        if operand.unit_dim is not None and set(operand.dims[operand.unit_dim]) & {*op.roles.key, SLOT}:
+            cost += 4096 / run_bytes  # stored with the keys adjacent
+        else:
+            cost += 2 * max(0, math.log2(run_bytes * columns / _STREAMED_TILE_BYTES))
+    return cost
 
 
 def _tiles(tiling: Tiling) -> str:

@@ -114,12 +114,10 @@ class Scorer:
         return total.named("scores")
 
     def _stream(self, name: str, keys: Run, dims: Run, *, stage: bool) -> Value:
-        upcoming = None
-        if self._tiling.prefetch:
-            later = keys.flat + self._tiling.key_tile
-            if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
-                later = ops.minimum(later, self._entry.keys - 1)
-            upcoming = self._problem.coordinates(self._op.roles.key, later)
+        later = keys.flat + self._tiling.key_tile
+        if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
+            later = ops.minimum(later, self._entry.keys - 1)
+        upcoming = self._problem.coordinates(self._op.roles.key, later)
         tile = self._entry.load(name, {**keys.at, **dims.at}, upcoming).to(self._op.sum_type)
         tile = ops.broadcast(tile, (keys.axis, dims.axis))
         return (ops.keep(tile) if stage else tile).named(name)

@@ -14,9 +14,9 @@ from attnc.lower.prefetch import Lookahead
 from attnc.lower.evaluate import Context, Evaluator, existing_lanes
 from attnc.lower.permute import sum_each
 from attnc.lower.positions import At, Place, visit, walk
+from attnc.lower.products import Product
 from attnc.lower.steps import Nest
 
-_UNROLL = 4
 _RUN = 128  # a longer sum is made of runs of this length, which keeps its rounding error down
 _LINES_PER_BLOCK = 8
 
@@ -36,8 +36,7 @@ class MicroKernel:
         streams = {x for x in loads if x in product.direct and product.lane in x.axes}
         self._streamed = [Lookahead(load) for x, load in loads.items() if x in streams]
         self._reused = [Lookahead(load) for x, load in loads.items() if x not in streams]
-        narrow = streams and not product.dot and product.block_lanes <= 16
-        self._unroll = 1 if is_rare else 2 * _UNROLL if narrow else _UNROLL
+        self._unroll = 1 if is_rare else _unroll(product, streams=bool(streams))
 
     def emit(self) -> None:
         product, extent = self._product, self._context.extent
@@ -129,6 +128,13 @@ class MicroKernel:
             places += columns + columns[-1:] * (product.block_lanes - len(columns))
         sums = self._sums(places, ops.const(0), self._context.extent(product.over))
         return sum_each(sums, product.block_lanes)
+
+
+def _unroll(product: Product, *, streams: bool) -> int:
+    """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
+    if not streams:
+        return 2
+    return 4 if product.dot or product.block_lanes > 16 else 8
 
 
 def _one_by_one(place: Place, axis: Axis | None) -> list[Place]:

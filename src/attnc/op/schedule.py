@@ -70,7 +70,6 @@ class Tiling:
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
-    prefetch: bool = False  # fetch the next tile of K and V while working on this one
 
     @property
     def schedule(self) -> Schedule:
