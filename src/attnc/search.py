@@ -23,7 +23,7 @@ from attnc.targets.cpu import Cpu
 _MOST_SPLITS = 64
 _SHORTEST_SPLIT = 2048
 _STREAMED_TILE_BYTES = 16 << 10
-_TYPICAL_VISIBLE_KEYS = 512
+_TYPICAL_VISIBLE_KEYS = 384
 
 
 class Choice(NamedTuple):
@@ -144,8 +144,8 @@ def _cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     if dims < head_dim:
         time += 16 * repeats * head_dim / keys  # Q is loaded again
     if not tiling.rows_across_lanes:
-        time += 16 * per_key / rows + _streaming_cost(op, tiling) * per_key
-        return time * (2 if op.regime == "many" else 1)
+        time += 16 * per_key / rows
+        return time * (1 + 0.1 * _streaming_cost(op, tiling)) * (2 if op.regime == "many" else 1)
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
     if op.hides_keys:  # a tile works on every key that any of its rows sees
@@ -159,12 +159,12 @@ def _cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
 def _streaming_cost(op: AttentionOp, tiling: Tiling) -> float:
     """Memory is read fastest in long runs, and a tile should wait in L1 for its turn."""
     cost = 0.0
-    for operand, columns in ((op.k, tiling.head_tile), (op.v, tiling.value_tile)):
+    for operand, columns in ((op.k, op.head_dim), (op.v, op.value_dim)):
         run_bytes = tiling.key_tile * operand.dtype.size_bytes
         if operand.unit_dim is not None and set(operand.dims[operand.unit_dim]) & {*op.roles.key, SLOT}:
             cost += 4096 / run_bytes  # stored with the keys adjacent
         else:
-            cost += 2 * max(0, math.log2(run_bytes * columns / _STREAMED_TILE_BYTES))
+            cost += math.log2(max(1, run_bytes * columns / _STREAMED_TILE_BYTES))
     return cost
 
 

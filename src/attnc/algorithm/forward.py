@@ -14,6 +14,7 @@ from attnc.algorithm import softmax
 from attnc.algorithm.problem import Entry, Problem, unravel
 from attnc.algorithm.scores import Run, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
+from attnc.algorithm.survey import Survey, is_worth_a_survey
 from attnc.algorithm.sweep import sweep
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building
@@ -49,6 +50,7 @@ class _Forward:
     def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
         self._op, self._tiling = op, tiling
         self._problem = problem = Problem(builder, op)
+        self._survey = Survey(builder, problem, tiling.key_tile) if is_worth_a_survey(op) else None
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
         self._column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
         self._tile_rows = self._balanced_rows(rows, entries * self._column_tiles).named("tile_rows")
@@ -101,19 +103,22 @@ class _Forward:
         length = ops.round_up(even, tiling.key_tile)
         return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
 
+    def _key_range(self, tile: _Tile) -> tuple[Value, Value]:
+        keys = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
+        return self._survey.narrow(tile.entry, tile.rows, *keys) if self._survey else keys
+
     def attend(self, item: Value) -> None:
         index, part = unravel(item, [self.most_parts])
 
         def whole(tile: _Tile) -> None:
-            first, last = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
-            self._finish(tile, sweep(*tile, self._tiling, first, last))
+            self._finish(tile, sweep(*tile, self._tiling, *self._key_range(tile)))
 
         def split(tile: _Tile) -> None:
             parts = self._parts(tile.entry)
             start = parts.first + part * parts.length
 
             def run() -> None:
-                first, last = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
+                first, last = self._key_range(tile)
                 first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
                 state = sweep(*tile, self._tiling, first, last)
                 ops.when(

@@ -46,6 +46,16 @@ def piece_of(entry: Entry, role: str, tile: int, start: Value) -> Run:
     return run_of(entry, axes, ops.span(role, tile, extent), start)
 
 
+def _mask(entry: Entry, rows: Run, keys: Run) -> Value:
+    mask = entry.load("mask", {**rows.at, **keys.at}).named("mask")
+    return mask.to(entry.problem.op.sum_type) if mask.dtype.is_storage_only else mask
+
+
+def mask_keeps(entry: Entry, rows: Run, keys: Run) -> Value:
+    mask = _mask(entry, rows, keys)
+    return mask.ne(-inf if mask.dtype.is_float else 0)
+
+
 class Scorer:
     def __init__(self, entry: Entry, rows: Run, tiling: Tiling) -> None:
         self._entry, self._problem, self._op = entry, entry.problem, entry.problem.op
@@ -68,7 +78,7 @@ class Scorer:
         if op.score_mod:
             scores = self._mod(op.score_mod, keys, scores)
         if op.mask and op.mask.dtype.is_float:
-            mask = self._mask(keys)
+            mask = _mask(self._entry, self._rows, keys)
             if mask.dtype is F64:  # a huge finite value must not round to minus infinity
                 mask = ops.maximum(float(np.finfo(op.sum_type.numpy).min), mask)
             scores = scores + mask.to(op.sum_type)
@@ -81,7 +91,7 @@ class Scorer:
             conditions.append(p - self._problem.scalar("left").to(I32) <= key)
             conditions.append(key <= p + self._problem.scalar("right").to(I32))
         if op.mask:
-            conditions.append(self._mask(keys).ne(-inf if op.mask.dtype.is_float else 0))
+            conditions.append(mask_keeps(self._entry, self._rows, keys))
         if op.mask_mod:
             conditions.append(self._mod(op.mask_mod, keys))
         visible: Value = functools.reduce(operator.and_, conditions)
@@ -121,10 +131,6 @@ class Scorer:
         tile = self._entry.load(name, {**keys.at, **dims.at}, upcoming).to(self._op.sum_type)
         tile = ops.broadcast(tile, (keys.axis, dims.axis))
         return (ops.keep(tile) if stage else tile).named(name)
-
-    def _mask(self, keys: Run) -> Value:
-        mask = self._entry.load("mask", {**self._rows.at, **keys.at}).named("mask")
-        return mask.to(self._op.sum_type) if mask.dtype.is_storage_only else mask
 
     def _coordinate(self, name: object, keys: Run) -> Value:
         names, at = self._op.names, {**self._entry.at, **self._rows.at, **keys.at}

@@ -46,7 +46,7 @@ def sweep(
             return absorb(state, start, stop, ~always)
 
         def look_closer() -> Sequence[Value]:
-            skipped, kept, mixed = _trim(visible, row, keys.axis)
+            skipped, kept, mixed = trim(visible, row, keys.axis)
             return ops.branch(
                 skipped < kept,
                 lambda: absorb(state, start + skipped, start + kept, mixed),
@@ -61,7 +61,7 @@ def sweep(
     return Softmax(*ops.loop(on_grid, last, tiling.key_tile, nothing, visit))
 
 
-def _trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
+def trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
     """Where the keys that some row sees begin and end, and whether any between is hidden."""
     by_all, by_some = truth(visible, (row,), thorough=True)
     index = ops.iota(key, I32)

@@ -102,7 +102,9 @@ class _CpuWriter(FunctionWriter):
             return self.assign(
                 f"load {type_name(value.dtype, value.lanes)}, ptr {pointer}, align 1"
             )
-        self.line(f"store {data}, ptr {pointer}, align 1")
+        # LLVM would turn a select that is stored over its source into a slow masked store.
+        plain = "volatile " if value.kind == "select" else ""
+        self.line(f"store {plain}{data}, ptr {pointer}, align 1")
         return None
 
     def _lane_by_lane(self, value: Value, pointers: str, data: str | None) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from attnc.ir.builder import current
-from attnc.ir.dtypes import INDEX, U8, DType
+from attnc.ir.dtypes import U8, DType
 from attnc.ir.nodes import Tensor, Value, lane_axes
 from attnc.ir.ops import broadcast
 
@@ -20,10 +20,6 @@ def splat(value: Value, lanes: int) -> Value:
 def quotient(a: Value, b: int) -> Value:
     """`a // b` for an `a` that is not negative, which saves the steps that round down."""
     return a // b if b.bit_count() == 1 else current().apply("quotient", a, b)
-
-
-def stride(tensor: Tensor, dim: int) -> Value:
-    return current().pure("stride", (), (INDEX, ()), tensor=tensor, dim=dim)
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:

@@ -97,6 +97,11 @@ def present(tensor: Tensor) -> Value:
     return current().pure("present", (), (BOOL, ()), tensor=tensor)
 
 
+def stride(tensor: Tensor, dim: int) -> Value:
+    """In bytes. It is zero along a dimension that is broadcast."""
+    return current().pure("stride", (), (INDEX, ()), tensor=tensor, dim=dim)
+
+
 def load(tensor: Tensor, indices: Sequence[Operand], upcoming: Sequence[Operand] = ()) -> Value:
     """`tensor[indices]`, where each index is a scalar or a tile.
 

@@ -22,11 +22,11 @@ COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
 ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2}
 
-_COMMON = {*_BASIC, "const", "param", "present", "iota", "broadcast", "for", "if"}
+_COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
     "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
     "lane": _COMMON
-    | {"quotient", "stride", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
+    | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
 }
 _FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "contract", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}

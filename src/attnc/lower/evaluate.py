@@ -36,7 +36,7 @@ class Context:
             memory, (offset, strides) = WORKSPACE, self.workspaces[tensor]
         else:
             memory, offset = tensor, ops.const(0)
-            strides = [lane_ops.stride(tensor, dim) for dim in range(tensor.rank)]
+            strides = [ops.stride(tensor, dim) for dim in range(tensor.rank)]
         terms = [
             index * (tensor.dtype.size_bytes if dim == tensor.unit_dim else strides[dim])
             for dim, index in enumerate(indices)
@@ -97,6 +97,8 @@ class Evaluator:
                 return current().scalar(op.attrs["name"], tile.dtype)
             case "present":
                 return ops.present(op.attrs["tensor"])
+            case "stride":
+                return ops.stride(**op.attrs)
             case "iota":
                 return _indices(place[tile.axes[0]]).to(tile.dtype)
             case "load":
