@@ -23,7 +23,7 @@ from attnc.targets.cpu import Cpu
 _MOST_SPLITS = 64
 _SHORTEST_SPLIT = 2048
 _STREAMED_TILE_BYTES = 16 << 10
-_TYPICAL_VISIBLE_KEYS = 384
+_TYPICAL_VISIBLE_KEYS = 256
 
 
 class Choice(NamedTuple):
@@ -107,7 +107,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
         rows = sorted(
             {*(panel * -(-n // panel) for n in (192, 128, 96, 64, 48, 32)), *_halvings(panel)}
         )
-        keys = [target.block_rows * n for n in (32, 24, 16, 12, 8, 4, 2, 1)] + [1]
+        keys = [target.block_rows * n for n in (16, 12, 8, 4, 2, 1)] + [1]
     else:
         rows = _halvings(op.static_sizes.get(GROUP, 1) if op.regime == "one" else FEW_ROWS)
         keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]

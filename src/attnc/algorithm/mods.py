@@ -7,6 +7,7 @@ bits where that is enough. A term that may overflow is marked, so no bound is de
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from attnc.algorithm.problem import Problem
@@ -23,6 +24,7 @@ _SMALL: Range = (-SMALL, SMALL)
 class _Ranged(NamedTuple):
     value: Value
     range: Range = I64.limits  # of an integer
+    counts_from: Value | None = None  # if it is this scalar plus 0, 1, 2, ... along its axis
 
 
 def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> Value:
@@ -32,10 +34,16 @@ def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Val
         inputs = [results[position] for position in term.inputs]
         if term.name in ("score", "coordinate", "axis"):
             value = leaf(term)
-            results.append(_fitted(value, _SMALL) if term.kind == "int" else _Ranged(value))
+            results.append(_coordinate(value) if term.kind == "int" else _Ranged(value))
         else:
             results.append(_term(problem, term, inputs))
     return results[-1].value
+
+
+def _coordinate(value: Value) -> _Ranged:
+    start, counter = value.operands if value.kind == "add" else (value, value)
+    counts = counter.kind == "iota" and not start.axes
+    return _fitted(value, _SMALL)._replace(counts_from=start if counts else None)
 
 
 def _holds(dtype: DType, reach: Range) -> bool:
@@ -68,7 +76,7 @@ def _term(problem: Problem, term: Term, inputs: list[_Ranged]) -> _Ranged:
                 else _Ranged(number)
             )
         case "lookup":
-            return _converted(_look_up(problem, f"table{term.detail}", values), dtype)
+            return _converted(_look_up(problem, f"table{term.detail}", inputs), dtype)
         case "cast":
             return _converted(values[0], dtype)
         case "narrow":
@@ -92,12 +100,22 @@ def _converted(value: Value, dtype: DType) -> _Ranged:
     return _Ranged(current().apply("cast", value, dtype=dtype, wraps=True))
 
 
-def _look_up(problem: Problem, name: str, indices: list[Value]) -> Value:
-    safe = []
-    for dim, index in enumerate(indices):
-        size, wide = problem.scalar(f"{name}_size{dim}"), index.to(I64)
-        safe.append(ops.clamp(ops.where(wide < 0, wide + size, wide), 0, size - 1))
-    return ops.load(problem.tensors[name], safe)
+def _look_up(problem: Problem, name: str, indices: list[_Ranged]) -> Value:
+    table = problem.tensors[name]
+    sizes = [problem.scalar(f"{name}_size{dim}") for dim in range(table.rank)]
+    wide = [index.value.to(I64) for index in indices]
+    safe = [ops.clamp(ops.where(i < 0, i + n, i), 0, n - 1) for i, n in zip(wide, sizes, strict=True)]
+    start = indices[-1].counts_from
+    if start is None or any(index.axes for index in safe[:-1]):
+        return ops.load(table, safe)
+    # `ids[key]` is read for every tile, skipped or not. Nearly always that needs no gather.
+    last, (axis,) = table.rank - 1, safe[-1].axes
+    inside = (start >= 0) & (start + ops.extent_of(axis) <= sizes[last])
+    return ops.branch(
+        inside & ops.stride(table, last).eq(table.dtype.size_bytes),
+        lambda: [ops.load(replace(table, unit_dim=last), [*safe[:-1], start + ops.iota(axis)])],
+        lambda: [ops.load(table, safe)],
+    )[0]
 
 
 def _integer(name: str, inputs: list[_Ranged]) -> _Ranged:

@@ -55,6 +55,11 @@ def sweep(
 
         return ops.branch(maybe, look_closer, lambda: state)
 
+    # Whatever depends on the rows alone is built here first, so the loop finds it already done.
+    no_keys = scorer.keys(first, first)
+    scorer.scores(no_keys)
+    if op.hides_keys:
+        truth(scorer.visible(no_keys), (row, no_keys.axis), thorough=False)
     # Tiles lie on a fixed grid, so a row's bits do not depend on the rows that share its tile.
     on_grid = ops.where(first < last, first - first % tiling.key_tile, last)
     nothing = softmax.empty(row, columns.axis, op.sum_type)

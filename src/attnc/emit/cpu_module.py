@@ -9,7 +9,7 @@ from attnc.emit.cpu_entry import entry_function
 from attnc.emit.llvm_writer import FunctionWriter, type_name, type_suffix, vector_literal
 from attnc.ir.dtypes import BOOL, F32, I32, I64, DType
 from attnc.ir.lane_ops import ARENA, WORKSPACE
-from attnc.ir.nodes import Block, Op, Program, Tensor, Value
+from attnc.ir.nodes import Block, Op, Program, Value
 from attnc.ir.prune import live
 from attnc.targets.cpu import Cpu
 
@@ -58,12 +58,12 @@ class _CpuWriter(FunctionWriter):
         super().__init__(declarations)
         self._words = signature.words
         self._target = target
-        self._addresses: dict[Tensor, str] = {ARENA: "%arena"}
+        self._addresses: dict[str, str] = {ARENA.name: "%arena"}
 
     def load_addresses(self, program: Program) -> None:
-        self._addresses[WORKSPACE] = self._word(abi.WORKSPACE, "ptr")
+        self._addresses[WORKSPACE.name] = self._word(abi.WORKSPACE, "ptr")
         for tensor in program.tensors:
-            self._addresses[tensor] = self._word(self._words[tensor.name], "ptr")
+            self._addresses[tensor.name] = self._word(self._words[tensor.name], "ptr")
 
     def _word(self, position: int, kind: str) -> str:
         pointer = self.assign(f"getelementptr i64, ptr %block, i64 {position}")
@@ -81,10 +81,10 @@ class _CpuWriter(FunctionWriter):
         if op.name == "stride":
             return self._word(self._words[tensor.name] + 1 + op.attrs["dim"], "i64")
         if op.name == "present":
-            return self.assign(f"icmp ne ptr {self._addresses[tensor]}, null")
+            return self.assign(f"icmp ne ptr {self._addresses[tensor.name]}, null")
         writes = op.name in ("write", "scatter")
         offset, *count = op.operands[writes:]
-        place = f"ptr {self._addresses[tensor]}, {' '.join(self.typed(offset))}"
+        place = f"ptr {self._addresses[tensor.name]}, {' '.join(self.typed(offset))}"
         pointer = self.assign(f"getelementptr i8, {place}")
         if op.name == "prefetch":
             hints = [("i32", "0"), ("i32", "2"), ("i32", "1")]  # for reading; to L2; data
