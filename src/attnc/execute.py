@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from attnc.compiled import Compiled
-from attnc.op.arrays import View, allocate, dense_strides, is_torch
+from attnc.op.arrays import View, allocator, dense_strides, is_torch
 from attnc.op.call import Call
 from attnc.runtime.launch import Launch
 
@@ -29,17 +29,14 @@ class Ready:
 
     def __init__(self, call: Call, parts: Iterable[tuple[Call, Compiled]]) -> None:
         """The `parts` between them write all of the call's results."""
-        self._torch = is_torch(call.tensors["q"].owner)
+        torch, operands = is_torch(call.tensors["q"].owner), call.op.operands
         self._lse = call.op.lse
-        self._fresh = [
-            (name, call.shape(name), call.op.operands[name].dtype)
-            for name in ("out", "lse")
-            if name in call.op.operands and name not in call.tensors
-        ]
-        unplaced = {
-            name: View(0, shape, dense_strides(shape, dtype), dtype, None)
-            for name, shape, dtype in self._fresh
-        }
+        self._makers, unplaced = [], {}
+        for name in ("out", "lse"):
+            if name in operands and name not in call.tensors:
+                shape, dtype = call.shape(name), operands[name].dtype
+                self._makers.append((name, allocator(shape, dtype, torch=torch)))
+                unplaced[name] = View(0, shape, dense_strides(shape, dtype), dtype, None)
         self._launches = [
             Launch(code.executable, part.tensors | unplaced, scalars_of(part), _nanoseconds(part))
             for part, code in parts
@@ -47,8 +44,8 @@ class Ready:
 
     def run(self, addresses: list[tuple[str, int]], keep_alive: object, out: Any = None) -> Any:
         results = [] if out is None else [out]
-        for name, shape, dtype in self._fresh:
-            array, address = allocate(shape, dtype, torch=self._torch)
+        for name, make in self._makers:
+            array, address = make()
             results.append(array)
             addresses.append((name, address))
         for launch in self._launches:

@@ -10,7 +10,7 @@ import numpy as np
 from attnc.compiled import compiled_join
 from attnc.errors import InputError
 from attnc.ir.dtypes import BF16, F16, F32, F64
-from attnc.op.arrays import View, allocate, is_torch, view_of
+from attnc.op.arrays import View, allocator, is_torch, view_of
 from attnc.runtime.launch import Launch
 from attnc.targets.cpu import host
 
@@ -40,8 +40,8 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     parts, rows, columns = len(results), math.prod(shape[:-1]), shape[-1]
     stacked = np.array([part.numpy() for part in results]).reshape(parts, rows, columns)
     logits = np.array([part.numpy() for part in sums], sum_type.numpy).reshape(parts, rows)
-    out, out_address = allocate(shape, dtype, torch=torch)
-    lse, lse_address = allocate(shape[:-1], sum_type, torch=torch)
+    out, out_address = allocator(shape, dtype, torch=torch)()
+    lse, lse_address = allocator(shape[:-1], sum_type, torch=torch)()
     tensors = {
         "outs": view_of("outs", np.ascontiguousarray(stacked)),
         "lses": view_of("lses", np.ascontiguousarray(logits)),

@@ -161,7 +161,10 @@ def _streaming_cost(op: AttentionOp, tiling: Tiling) -> float:
     cost = 0.0
     for operand, columns in ((op.k, op.head_dim), (op.v, op.value_dim)):
         run_bytes = tiling.key_tile * operand.dtype.size_bytes
-        if operand.unit_dim is not None and set(operand.dims[operand.unit_dim]) & {*op.roles.key, SLOT}:
+        if operand.unit_dim is not None and set(operand.dims[operand.unit_dim]) & {
+            *op.roles.key,
+            SLOT,
+        }:
             cost += 4096 / run_bytes  # stored with the keys adjacent
         else:
             cost += math.log2(max(1, run_bytes * columns / _STREAMED_TILE_BYTES))

@@ -104,7 +104,9 @@ def _look_up(problem: Problem, name: str, indices: list[_Ranged]) -> Value:
     table = problem.tensors[name]
     sizes = [problem.scalar(f"{name}_size{dim}") for dim in range(table.rank)]
     wide = [index.value.to(I64) for index in indices]
-    safe = [ops.clamp(ops.where(i < 0, i + n, i), 0, n - 1) for i, n in zip(wide, sizes, strict=True)]
+    safe = [
+        ops.clamp(ops.where(i < 0, i + n, i), 0, n - 1) for i, n in zip(wide, sizes, strict=True)
+    ]
     start = indices[-1].counts_from
     if start is None or any(index.axes for index in safe[:-1]):
         return ops.load(table, safe)

@@ -66,7 +66,10 @@ class Survey:
 
         def widen(start: Value, known: Sequence[Value]) -> Sequence[Value]:
             key = ops.span("key", self._key_tile, ops.minimum(all_keys - start, self._key_tile))
-            rows, keys = run_of(entry, roles.query, row, first_row), run_of(entry, roles.key, key, start)
+            rows, keys = (
+                run_of(entry, roles.query, row, first_row),
+                run_of(entry, roles.key, key, start),
+            )
             begin, end, _ = trim(mask_keeps(entry, rows, keys), row, key)
             widened = ops.minimum(known[0], start + begin), start + end
             return [ops.where(begin < end, *pair) for pair in zip(widened, known, strict=True)]

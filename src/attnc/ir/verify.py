@@ -25,8 +25,7 @@ ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2}
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
     "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
-    "lane": _COMMON
-    | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
+    "lane": _COMMON | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
 }
 _FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "contract", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}

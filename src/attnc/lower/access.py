@@ -39,7 +39,11 @@ def source_load(value: Value) -> Op | None:
 def lookahead(value: Value) -> Op | None:
     """The load behind `value`, if it is of a matrix and names a later one that can be prefetched."""
     load = source_load(value.operands[0] if value.kind == "keep" else value)
-    return load if load and upcoming_of(load) and contiguous_axis(load) and len(value.axes) == 2 else None
+    return (
+        load
+        if load and upcoming_of(load) and contiguous_axis(load) and len(value.axes) == 2
+        else None
+    )
 
 
 def is_free(value: Value) -> bool:

@@ -62,7 +62,9 @@ class MicroKernel:
             blocks = -(-product.rows.size // product.block_rows) if product.rows else 1
             block = self._number(place, product.lane) * blocks + self._number(place, product.rows)
             share = _LINES_PER_BLOCK * tile.line_elements
-            fetch = functools.partial(tile.fetch_share, self._evaluator(), block, share, range(share))
+            fetch = functools.partial(
+                tile.fetch_share, self._evaluator(), block, share, range(share)
+            )
             ops.when(block * share < tile.elements, fetch)
         rows = _one_by_one(place, product.rows)
         sums = self._dot(rows) if product.dot else self._outer(rows)
@@ -95,7 +97,9 @@ class MicroKernel:
             return updated
 
         zeros = [splat(self._zero, self._width if product.dot else product.block_lanes)]
-        return walk(start, stop, self._width, zeros * len(places), add, unroll=self._unroll, peel=True)
+        return walk(
+            start, stop, self._width, zeros * len(places), add, unroll=self._unroll, peel=True
+        )
 
     def _prefetch(self, evaluator: Evaluator, place: Place, at: At, past: int) -> None:
         """As many lines as this step uses up. It is `past` positions into a trip of the loop."""

@@ -57,7 +57,9 @@ def walk(
     def whole(times: int) -> Callable[[Value, Sequence[Value]], Sequence[Value]]:
         def run(index: Value, values: Sequence[Value]) -> Sequence[Value]:
             for distance in range(0, times * width, width):
-                values = body(At(index + distance, width, unrolled=distance if times > 1 else None), values)
+                values = body(
+                    At(index + distance, width, unrolled=distance if times > 1 else None), values
+                )
             return values
 
         return run

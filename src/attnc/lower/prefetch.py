@@ -42,7 +42,10 @@ class Lookahead:
         width = self.row_elements
         for offset in (offset for offset in part if offset % self.line_elements == 0):
             if elements % width == 0:  # whole rows, so most of the address is known already
-                row, column = share * (elements // width) + offset // width, ops.const(offset % width)
+                row, column = (
+                    share * (elements // width) + offset // width,
+                    ops.const(offset % width),
+                )
             else:
                 row = lane_ops.quotient(share * elements + offset, width)
                 column = share * elements + offset - row * width

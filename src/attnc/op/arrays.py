@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -119,14 +120,18 @@ def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
         return None
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, *, torch: bool) -> tuple[Any, int]:
-    """A new dense array, and its address."""
-    if torch:
-        module = sys.modules["torch"]
-        tensor = module.empty(shape, dtype=getattr(module, dtype.long_name), device="cpu")
-        return tensor, tensor.data_ptr()
-    array = np.empty(shape, dtype.numpy)
-    return array, array.__array_interface__["data"][0]
+def allocator(
+    shape: tuple[int, ...], dtype: DType, *, torch: bool
+) -> Callable[[], tuple[Any, int]]:
+    """A function that makes a new dense array, and gives it with its address."""
+    if not torch:
+        element = dtype.numpy
+        return lambda: (array := np.empty(shape, element), array.ctypes.data)
+    module = sys.modules["torch"]
+    # `new_empty` has the fewest arguments to parse, and that is most of the cost.
+    new_empty = module.empty(0, dtype=getattr(module, dtype.long_name), device="cpu").new_empty
+    sizes = shape or ((),)
+    return lambda: (tensor := new_empty(*sizes), tensor.data_ptr())
 
 
 def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
