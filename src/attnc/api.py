@@ -6,19 +6,18 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from attnc.calls.bind import views_of
+from attnc.calls.identity import identify
 from attnc.calls.options import Options
 from attnc.calls.prepare import by_regime, prepare
 from attnc.compiled import compiled_op
 from attnc.errors import InputError
 from attnc.execute import Ready
 from attnc.kernel import checked_schedule
-from attnc.op.arrays import fingerprint
 from attnc.op.reference import reference_results
 from attnc.op.schedule import Schedule
 from attnc.targets import find_target
 
-_MOST_REMEMBERED = 256
-_PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
+_MOST_REMEMBERED = 128
 _recent: dict[Hashable, Ready] = {}
 
 
@@ -114,7 +113,7 @@ def _require(**arrays: Any) -> None:
 
 
 def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
-    key, addresses = _identify(q, k, v, options)
+    key, addresses = identify(q, k, v, options)
     if ready := _recent.get(key):
         return ready.run(addresses, (q, k, v, options))
     target = find_target("host" if options.target is None else options.target)
@@ -122,33 +121,8 @@ def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
     call = prepare(views_of(q, k, v, options), options)
     limit = target.memory_limit_bytes
     ready = Ready(call, [(x, compiled_op(x.op, schedule, target, limit)) for x in by_regime(call)])
-    if key is not None and all(name in call.op.operands for name in call.tensors):
+    if key is not None:
         if len(_recent) >= _MOST_REMEMBERED:
             _recent.clear()
         _recent[key] = ready
     return ready.run_once(call.tensors)
-
-
-def _identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[tuple[str, int]]]:
-    """All that the checks of a call depend on, and its arrays' addresses.
-
-    Checking costs more than a small attention does, so a call that differs from an earlier one
-    only in addresses skips it. The key is None if an option holds something that could change.
-    """
-    arrays = [("q", q), ("k", k), ("v", v)]
-    settings: tuple[Any, ...] = (options[0], *options[2:])
-    if options.mask is not None:
-        arrays.append(("mask", options.mask))
-    types = tuple(map(type, settings))
-    if not _PLAIN.issuperset(types):
-        flat = [x for each in settings for x in (each if type(each) is tuple else [each])]
-        types = tuple(map(type, flat))
-        if not _PLAIN.issuperset(types):
-            return None, []
-    key, addresses = [settings, types], []
-    for name, array in arrays:
-        if (found := fingerprint(array)) is None:
-            return None, []
-        key.append(found[0])
-        addresses.append((name, found[1]))
-    return tuple(key), addresses

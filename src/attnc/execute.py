@@ -31,6 +31,8 @@ class Ready:
         """The `parts` between them write all of the call's results."""
         torch, operands = is_torch(call.tensors["q"].owner), call.op.operands
         self._lse = call.op.lse
+        # Lengths, starts and the like are checked copies, which nobody else keeps alive.
+        self._copies = [view for name, view in call.tensors.items() if name not in operands]
         self._makers, unplaced = [], {}
         for name in ("out", "lse"):
             if name in operands and name not in call.tensors:
@@ -49,7 +51,7 @@ class Ready:
             results.append(array)
             addresses.append((name, address))
         for launch in self._launches:
-            launch.run(addresses, (keep_alive, results))
+            launch.run(addresses, (keep_alive, results, self))
         return tuple(results) if self._lse else results[0]
 
     def run_once(self, tensors: Mapping[str, View]) -> Any:

@@ -37,7 +37,7 @@ def source_load(value: Value) -> Op | None:
 
 
 def lookahead(value: Value) -> Op | None:
-    """The load behind `value`, if it is of a matrix and names a later one that can be prefetched."""
+    """The load behind `value`, if it is of a matrix and names a later one to prefetch."""
     load = source_load(value.operands[0] if value.kind == "keep" else value)
     return (
         load

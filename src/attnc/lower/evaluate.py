@@ -15,7 +15,7 @@ from attnc.lower.convert import convert, in_memory, in_registers
 from attnc.lower.elementary import EXPANSIONS
 from attnc.lower.plan import Slot
 from attnc.lower.positions import At, Place
-from attnc.lower.steps import Buffer, Sink
+from attnc.lower.steps import Access, Buffer, Sink
 from attnc.targets.cpu import Cpu
 
 
@@ -58,7 +58,13 @@ def existing_lanes(at: At) -> Value:
 class Evaluator:
     """Remembers what it has computed, so it serves one straight run of code."""
 
-    def __init__(self, context: Context, sources: Mapping[Value, Buffer]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        sources: Mapping[Value, Buffer],
+        offsets: Mapping[Access, Value] | None = None,
+    ) -> None:
+        self._offsets = offsets or {}
         self._context = context
         self._sources = sources
         self._known: dict[tuple[object, ...], Value] = {}
@@ -133,7 +139,13 @@ class Evaluator:
         return _from_memory(value, buffer.tile.dtype)
 
     def address(self, op: Op, indices: Sequence[Value], place: Place) -> tuple[Tensor, Value]:
-        return self._context.address(op.attrs["tensor"], [self.at(x, place) for x in indices])
+        tensor = op.attrs["tensor"]
+        summed = self._offsets.get((tensor, tuple(indices)))
+        if summed is None:
+            return self._context.address(tensor, [self.at(x, place) for x in indices])
+        rest = [ops.const(0) if x in self._sources else self.at(x, place) for x in indices]
+        memory, offset = self._context.address(tensor, rest)
+        return memory, offset + self.at(summed, place)
 
     def _load(self, op: Op, place: Place) -> Value:
         (tile,) = op.results

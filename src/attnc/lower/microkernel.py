@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 from attnc.ir import ops
 from attnc.ir.lane_ops import quotient, splat
 from attnc.ir.nodes import Axis, Value
 from attnc.lower.access import lookahead
-from attnc.lower.prefetch import Lookahead
 from attnc.lower.evaluate import Context, Evaluator, existing_lanes
 from attnc.lower.permute import sum_each
 from attnc.lower.positions import At, Place, visit, walk
+from attnc.lower.prefetch import Lookahead
 from attnc.lower.products import Product
 from attnc.lower.steps import Nest
 
@@ -50,7 +49,7 @@ class MicroKernel:
         visit(steps, {}, self._block)
 
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self._context, self._nest.sources)
+        return Evaluator(self._context, self._nest.sources, self._nest.offsets)
 
     def _number(self, place: Place, axis: Axis | None) -> Value:
         """Which step along `axis` this is."""
@@ -138,7 +137,7 @@ def _unroll(product: Product, *, streams: bool) -> int:
     """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
     if not streams:
         return 2
-    return 4 if product.dot or product.block_lanes > 16 else 8
+    return 4 if product.block_lanes > 16 else 8
 
 
 def _one_by_one(place: Place, axis: Axis | None) -> list[Place]:

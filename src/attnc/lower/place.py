@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from attnc.ir import ops
+from attnc.ir.builder import building
 from attnc.ir.dtypes import F32
-from attnc.ir.nodes import Axis, Block, Op, Value
-from attnc.lower.access import contiguous_axis, lookahead, upcoming_of
+from attnc.ir.nodes import Axis, Block, Op, Value, union
+from attnc.lower.access import contiguous_axis, indices_of, lookahead, source_load, upcoming_of
 from attnc.lower.fuse import fuse
 from attnc.lower.orient import Orientation
 from attnc.lower.products import Product, power_of_two_above
-from attnc.lower.steps import Buffer, Control, Nest, Sink, Step
+from attnc.lower.steps import Access, Buffer, Control, Nest, Sink, Step
 from attnc.targets.cpu import Cpu
 
 _WIDEST_TURN = 8  # a square of this side is transposed in registers
@@ -94,7 +96,24 @@ class _Placer:
         nest = Nest(end.axes, product.lane, product.block_lanes, [sink], factors | epilogue)
         nest.product = product
         nest.pointwise = _pointwise(epilogue, end) - set(factors.values())
+        for load in (source_load(x) for x in product.op.operands if x in product.direct):
+            assert load is not None
+            for indices in (indices_of(load), upcoming_of(load)):
+                self._sum_offsets((load.attrs["tensor"], indices), nest, steps)
         steps.append(nest)
+
+    def _sum_offsets(self, access: Access, nest: Nest, steps: list[Step]) -> None:
+        tensor, indices = access
+        stored = [(dim, index) for dim, index in enumerate(indices) if index in nest.sources]
+        if len(stored) < 2 or len(union(index.axes for _, index in stored)) > 1:
+            return
+        with building():
+            first, *others = (index * ops.stride(tensor, dim) for dim, index in stored)
+            total = sum(others, first).named("offsets")
+        (axis,) = total.axes
+        buffer = Buffer(total, axis)
+        self._nest(Sink(total, buffer), self._fusion.parts(total), axis, axis, steps)
+        nest.sources[total], nest.offsets[access] = buffer, total
 
     def _sources(self, parts: Iterable[Value], computes: Value | None) -> dict[Value, Buffer]:
         stored = self._fusion.stored

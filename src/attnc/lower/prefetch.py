@@ -14,7 +14,6 @@ from attnc.lower.evaluate import Evaluator
 from attnc.lower.positions import At
 from attnc.targets.cpu import CACHE_LINE_BYTES
 
-
 _STREAMS = 2  # the tile is fetched from this many places at once, to keep more misses in flight
 
 
@@ -38,7 +37,7 @@ class Lookahead:
         lane_ops.prefetch(*evaluator.address(self._load, upcoming_of(self._load), place))
 
     def fetch_share(self, evaluator: Evaluator, share: Value, elements: int, part: range) -> None:
-        """Cut the tile into shares of `elements`, and fetch the lines that start in `part` of one."""
+        """Cut the tile into shares of `elements`; fetch the lines that start in `part` of one."""
         width = self.row_elements
         for offset in (offset for offset in part if offset % self.line_elements == 0):
             if elements % width == 0:  # whole rows, so most of the address is known already

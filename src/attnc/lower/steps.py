@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from attnc.ir.nodes import Axes, Axis, Op, Value
+from attnc.ir.nodes import Axes, Axis, Op, Tensor, Value
 from attnc.lower.products import Product
 
 
@@ -35,6 +35,11 @@ class Sink:
     op: Op | None = None
 
 
+# A tensor and indices into it. Where several of those are stored tiles, a nest may have the sum
+# of their byte offsets as one more source, and so not multiply them out in its inner loop.
+Access: TypeAlias = tuple[Tensor, tuple[Value, ...]]
+
+
 @dataclass(eq=False)
 class Nest:
     """Loops over `axes`, taking `width` positions of `lane` at a time."""
@@ -49,6 +54,7 @@ class Nest:
     product: Product | None = None  # computed first, in register blocks
     # Sources that are read only at the position being written, so a result may overwrite them.
     pointwise: set[Buffer] = field(default_factory=set)
+    offsets: dict[Access, Value] = field(default_factory=dict)
 
     @property
     def writes(self) -> set[Buffer]:

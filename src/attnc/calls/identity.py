@@ -1,0 +1,52 @@
+"""Recognise a call that differs from an earlier one only in where its arrays lie.
+
+Checking a call costs more than a small attention does, and far more once the attention before it
+has emptied the caches. A model makes the same call in every layer, so it is checked once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from attnc.calls.options import Options
+from attnc.op.arrays import fingerprint, is_torch, view_of
+from attnc.op.schedule import Schedule
+
+_PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
+_MOST_ELEMENTS = 1 << 14  # a larger page table means so much work that checking it hardly counts
+_UNKNOWN = object()
+_SETTINGS = tuple(name for name in Options._fields if name != "mask")
+
+
+def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[tuple[str, int]]]:
+    """All that the checks depend on, and the addresses. The key is None if that cannot be said."""
+    scale, mask, *others = options
+    settings = (scale, *others)
+    types = tuple(map(type, settings))  # since 1, 1.0 and True are equal
+    if not _PLAIN.issuperset(types):
+        settings = tuple(map(_contents, _SETTINGS, settings))
+        if _UNKNOWN in settings:
+            return None, []
+    key, addresses = [settings, types], []
+    for name, array in (("q", q), ("k", k), ("v", v), ("mask", mask))[: 3 if mask is None else 4]:
+        if (found := fingerprint(array)) is None:
+            return None, []
+        key.append(found[0])
+        addresses.append((name, found[1]))
+    return tuple(key), addresses
+
+
+def _contents(name: str, value: Any) -> Hashable:
+    """An option as it is now, whatever happens to it later."""
+    if type(value) in _PLAIN:
+        return value  # type: ignore[no-any-return]
+    if type(value) in (tuple, list) and _PLAIN.issuperset(types := tuple(map(type, value))):
+        return tuple(value), types
+    if name == "out" or not (type(value) is np.ndarray or is_torch(value)):
+        return _UNKNOWN
+    view = view_of(name, value)
+    raw = view.raw()
+    return (view.dtype, view.shape, raw.tobytes()) if raw.size <= _MOST_ELEMENTS else _UNKNOWN
