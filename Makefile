@@ -1,0 +1,29 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test lint bench
+
+demo: $(DEMO)/ready
+	$(DEMO)/bin/attnc run 20x4096x64xf16 --check
+	$(DEMO)/bin/attnc bench 20x4096x64xf16
+
+test: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 8
+
+lint: $(DEV)/ready
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+
+bench: $(DEV)/ready
+	$(DEV)/bin/python benchmarks/speed.py
+	$(DEV)/bin/python benchmarks/costs.py
+
+$(DEV)/ready: EXTRAS := [test,lint]
+$(DEMO)/ready $(DEV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
