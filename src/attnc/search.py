@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from attnc.algorithm.forward import forward
@@ -200,12 +200,13 @@ def _cannot_fit(
         f"{lowering.arena_bytes:,} bytes of scratch per thread; the limit is {limit_bytes:,}.",
         "  " + "   ".join(f"{buffer['name']} {buffer['size_bytes']:,}" for buffer in largest),
     ]
-    asked = [getattr(schedule, field.name) for field in fields(schedule)[:4]]
+    whole = (schedule.head_tile or op.head_dim, schedule.value_tile or op.value_dim)
+    asked = (schedule.query_tile, schedule.key_tile, *whole)
 
     def distance(tiling: Tiling) -> float:
         return sum(abs(math.log(x / y)) for x, y in zip(_sizes(tiling), asked, strict=True) if y)
 
     free = sorted(_ranked(op, Schedule(key_splits=schedule.key_splits), target), key=distance)
-    nearest = _first_that_fits(op, free, target, limit_bytes) if any(asked) else None
+    nearest = _first_that_fits(op, free, target, limit_bytes) if str(schedule) else None
     remedy = f"The nearest schedule that fits is {_tiles(nearest[0])}." if nearest else ""
     return ScheduleError("\n".join([*lines, remedy or "Raise memory_limit."]))

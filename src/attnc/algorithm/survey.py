@@ -1,8 +1,8 @@
 """A first kernel that notes, for each strip of a mask's rows, where its visible keys begin and end.
 
 The sweep would find the same by looking at every tile. But it reads a mask in narrow columns,
-which is slow, and reads it again for each head. The survey reads whole rows, once for all the
-batch entries that share them, and keeps two numbers per strip.
+which is slow, and reads it again for each head. The survey reads along the rows, once for all
+the batch entries that share them, and keeps two numbers per strip.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from attnc.ir.nodes import Tensor, Value
 from attnc.op.attention_op import AttentionOp
 
 _STRIP_ROWS = 8
-_KEYS_PER_SCORE_TILE = 16  # a tile here takes about the memory of one of the sweep's
+_KEY_TILES_AT_ONCE = 4
 
 
 def is_worth_a_survey(op: AttentionOp) -> bool:
@@ -30,7 +30,7 @@ def is_worth_a_survey(op: AttentionOp) -> bool:
 class Survey:
     def __init__(self, builder: Builder, problem: Problem, key_tile: int) -> None:
         self._problem, self._op = problem, problem.op
-        self._key_tile = key_tile * _KEYS_PER_SCORE_TILE
+        self._key_tile = key_tile * _KEY_TILES_AT_ONCE
         entries = problem.count(self._op.roles.batch)
         self._strips = ops.ceil_div(problem.count(self._op.roles.query), _STRIP_ROWS)
         shape = (entries, self._strips, ops.const(2))
@@ -64,19 +64,25 @@ class Survey:
         first_row = strip * _STRIP_ROWS
         row = ops.span("row", _STRIP_ROWS, ops.minimum(entry.rows - first_row, _STRIP_ROWS))
 
-        def widen(start: Value, known: Sequence[Value]) -> Sequence[Value]:
+        tiles = ops.ceil_div(all_keys, self._key_tile)
+
+        def look(side: Value, step: Value) -> Sequence[Value]:
+            start = ops.where(side.eq(0), step, tiles - 1 - step) * self._key_tile
             key = ops.span("key", self._key_tile, ops.minimum(all_keys - start, self._key_tile))
-            rows, keys = (
-                run_of(entry, roles.query, row, first_row),
-                run_of(entry, roles.key, key, start),
+            rows = run_of(entry, roles.query, row, first_row)
+            begin, end, _ = trim(
+                mask_keeps(entry, rows, run_of(entry, roles.key, key, start)), row, key
             )
-            begin, end, _ = trim(mask_keeps(entry, rows, keys), row, key)
-            widened = ops.minimum(known[0], start + begin), start + end
-            return [ops.where(begin < end, *pair) for pair in zip(widened, known, strict=True)]
+            return [ops.where(begin < end, start + ops.where(side.eq(0), begin, end), -1)]
 
-        def run() -> None:
-            found = ops.loop(0, all_keys, self._key_tile, [all_keys, ops.const(0)], widen)
-            for side, value in enumerate(found):
-                ops.store(self._ranges, [index, strip, side], value)
+        def search_from(side: Value) -> None:
+            """Come in from one end, as far as the first visible key. Side 0 is the beginning."""
 
-        ops.when(self._owner(entry).eq(index), run)
+            def go_on(step: Value, edge: Sequence[Value]) -> Sequence[Value]:
+                return ops.branch(edge[0] < 0, lambda: look(side, step), lambda: edge)
+
+            (edge,) = ops.loop(0, tiles, 1, [ops.const(-1)], go_on)
+            nowhere = ops.where(side.eq(0), all_keys, 0)
+            ops.store(self._ranges, [index, strip, side], ops.where(edge < 0, nowhere, edge))
+
+        ops.when(self._owner(entry).eq(index), lambda: ops.repeat(0, 2, 1, search_from))
