@@ -153,7 +153,7 @@ def _cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     in_use = (
         rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
     ) * op.sum_type.size_bytes
-    return time * (1 + 0.04 * in_use / target.cache_bytes)
+    return time * (1 + 0.005 * in_use / target.cache_bytes)
 
 
 def _streaming_cost(op: AttentionOp, tiling: Tiling) -> float:

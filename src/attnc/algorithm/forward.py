@@ -76,6 +76,7 @@ class _Forward:
         threads = self._problem.scalar("threads")
         wanted = ops.where(threads > 1, ops.ceil_div(threads * _ITEMS_PER_THREAD, others), 1)
         tiles = ops.maximum(ops.ceil_div(rows, tiling.query_tile), wanted)
+        tiles = ops.where(wanted > 1, ops.round_up(tiles, threads), tiles)
         even = ops.round_up(ops.ceil_div(rows, tiles), tiling.row_step)
         return ops.clamp(even, tiling.row_step, tiling.query_tile)
 
