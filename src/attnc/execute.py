@@ -30,12 +30,11 @@ class Ready:
     def __init__(self, call: Call, parts: Iterable[tuple[Call, Compiled]]) -> None:
         """The `parts` between them write all of the call's results."""
         torch, operands = is_torch(call.tensors["q"].owner), call.op.operands
-        self._lse = call.op.lse
         # Lengths, starts and the like are checked copies, which nobody else keeps alive.
         self._copies = [view for name, view in call.tensors.items() if name not in operands]
         self._makers, unplaced = [], {}
-        for name in ("out", "lse"):
-            if name in operands and name not in call.tensors:
+        for name in call.op.results:
+            if name not in call.tensors:
                 shape, dtype = call.shape(name), operands[name].dtype
                 self._makers.append((name, allocator(shape, dtype, torch=torch)))
                 unplaced[name] = View(0, shape, dense_strides(shape, dtype), dtype, None)
@@ -52,7 +51,7 @@ class Ready:
             addresses.append((name, address))
         for launch in self._launches:
             launch.run(addresses, (keep_alive, results, self))
-        return tuple(results) if self._lse else results[0]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def run_once(self, tensors: Mapping[str, View]) -> Any:
         """On the very arrays that it was made from."""

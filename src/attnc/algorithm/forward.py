@@ -7,6 +7,7 @@ order. The parts depend on that entry's own lengths alone, so its bits depend on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -164,7 +165,29 @@ class _Forward:
             return softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
 
         final = Softmax(*ops.branch(ops.present(sinks), with_sink, lambda: state))
+        if op.running:
+            self._hand_on(tile, final)
+            return
         result, lse = softmax.finish(final, self._problem.factor("v_scale"))
         entry.store("out", {**rows.at, **columns.at}, result)
         if op.lse:
             ops.when(columns.start.eq(0), lambda: entry.store("lse", rows.at, lse))
+
+    def _hand_on(self, tile: _Tile, state: Softmax) -> None:
+        """Merge with the caller's state, whose peak is in units of log 2, and store all of it."""
+        entry, rows, columns = tile
+        at = {**rows.at, **columns.at}
+        old_max, total, weighted = (
+            entry.load(name, at).to(self._op.sum_type) for name in ("old_max", "old_sum", "old_out")
+        )
+        old = Softmax(old_max * math.log(2), total, weighted)
+        new = softmax.merge(state, old)
+        entry.store("out", at, new.weighted)
+
+        def store_rows() -> None:
+            entry.store(
+                "max", at, ops.where(new.peak.eq(old.peak), old_max, new.peak / math.log(2))
+            )
+            entry.store("sum", at, new.total)
+
+        ops.when(columns.start.eq(0), store_rows)

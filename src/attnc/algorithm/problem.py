@@ -28,9 +28,7 @@ class Problem:
         self.tensors: dict[str, Tensor] = {}
         for name, (dtype, dims, unit_dim) in op.operands.items():
             stored = U8 if dtype is BOOL else dtype  # bytes reduce faster than booleans do
-            self._declare(
-                builder, Tensor(name, stored, len(dims), unit_dim, name in ("out", "lse"))
-            )
+            self._declare(builder, Tensor(name, stored, len(dims), unit_dim, name in op.results))
         # These three are optional at run time, so passing them needs no other kernel.
         self._declare(builder, Tensor("sinks", op.sum_type, 1, 0))
         self._declare(builder, Tensor("q_offsets", INDEX, 1, 0))

@@ -15,7 +15,7 @@ import numpy as np
 from attnc.algorithm.mods import apply_formula
 from attnc.algorithm.problem import Coordinates, Entry
 from attnc.ir import ops
-from attnc.ir.dtypes import F64, I32
+from attnc.ir.dtypes import F64, I8, I32
 from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Formula, Term
@@ -53,6 +53,8 @@ def _mask(entry: Entry, rows: Run, keys: Run) -> Value:
 
 def mask_keeps(entry: Entry, rows: Run, keys: Run) -> Value:
     mask = _mask(entry, rows, keys)
+    if mask.dtype is I8:  # only bit 0 counts, as in IREE
+        mask &= 1
     return mask.ne(-inf if mask.dtype.is_float else 0)
 
 

@@ -88,6 +88,8 @@ class AttentionOp:
     mask_mod: Formula | None = None
     tables: tuple[tuple[DType, int], ...] = ()  # the type and rank of each array that mods index
     regime: Regime = "many"  # the queries that it is tuned for; it is right for any number
+    # The map of a running maximum and sum, if the op continues a softmax and leaves it unfinished.
+    running: Operand | None = None
 
     def __post_init__(self) -> None:
         self._check_maps()
@@ -129,11 +131,18 @@ class AttentionOp:
     @cached_property
     def operands(self) -> Mapping[str, Operand]:
         """Inputs, then results."""
-        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask, "out": self.out}
+        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask}
+        if rows := self.running:
+            named |= {"old_out": self.out._replace(unit_dim=None), "old_max": rows, "old_sum": rows}
+        named |= {"out": self.out, "max": self.running, "sum": self.running}
         if self.lse:
             dims = tuple(dim for dim in self.out.dims if not set(dim) & set(self.roles.value_dim))
             named["lse"] = Operand(self.sum_type, dims)
         return {name: operand for name, operand in named.items() if operand}
+
+    @cached_property
+    def results(self) -> tuple[str, ...]:
+        return tuple(name for name in ("out", "lse", "max", "sum") if name in self.operands)
 
     @cached_property
     def indirect(self) -> frozenset[str]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.ir.dtypes import BY_NAME
+from attnc.ir.dtypes import BY_NAME, I8
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN
 from attnc.op.call import Call
-from attnc.op.formula import Formula
+from attnc.op.formula import Formula, Term
 
 Array: TypeAlias = NDArray[Any]
 _SCORES_AT_ONCE = 1 << 22
@@ -153,7 +153,7 @@ class _Entry:
             mask = self._gather("mask", at, visible.shape)
             if op.mask.dtype.is_float:
                 scores, mask = scores + mask.astype(np.float64), mask.astype(np.float64) != -np.inf
-            visible &= mask.astype(bool)
+            visible &= (mask & 1 if op.mask.dtype is I8 else mask).astype(bool)
         if op.band:
             visible &= (p - scalars["left"] <= key) & (key <= p + scalars["right"])
         if op.mask_mod:
@@ -163,29 +163,39 @@ class _Entry:
     def _evaluate(
         self, formula: Formula, score: Array, named: Mapping[Any, Any], at: Mapping[Any, Any]
     ) -> Any:
-        values: list[Any] = []
-        for name, kind, inputs, detail in formula:
-            operands = [values[position] for position in inputs]
-            value: Any
-            match name:
-                case "score" | "const":
-                    value = score if name == "score" else detail
+        def leaf(term: Term, indices: Sequence[Array]) -> Any:
+            match term.name:
+                case "score":
+                    return score
                 case "coordinate" | "axis":
-                    value = (named if name == "coordinate" else at)[detail]
+                    return (named if term.name == "coordinate" else at)[term.detail]
                 case "number" | "wide":
-                    value = self._scalars[str(detail)]
-                case "lookup":
-                    table = self._arrays[f"table{detail}"]
-                    spots = zip(operands, table.shape, strict=True)
-                    value = table[tuple(np.clip(i, -size, size - 1) for i, size in spots)]
-                case "cast":
-                    value = saturated(operands[0], np.dtype(_TYPES[kind]))
-                case "narrow":
-                    value = operands[0].astype(BY_NAME[str(detail)].numpy)
-                case _:
-                    value = (_FUNCTIONS.get(name) or getattr(np, name))(*operands)
-            values.append(np.asarray(value).astype(_TYPES[kind]))
-        return values[-1]
+                    return self._scalars[str(term.detail)]
+            table = self._arrays[f"table{term.detail}"]
+            spots = zip(indices, table.shape, strict=True)
+            return table[tuple(np.clip(i, -size, size - 1) for i, size in spots)]
+
+        return evaluate(formula, leaf)
+
+
+def evaluate(formula: Formula, leaf: Callable[[Term, Sequence[Array]], Any]) -> Array:
+    """`leaf` gives the terms that read something, from the values of their inputs."""
+    values: list[Array] = []
+    for term in formula:
+        operands = [values[position] for position in term.inputs]
+        value: Any
+        if term.name == "const":
+            value = term.detail
+        elif term.name == "lookup" or not operands:
+            value = leaf(term, operands)
+        elif term.name == "cast":
+            value = saturated(operands[0], np.dtype(_TYPES[term.kind]))
+        elif term.name == "narrow":
+            value = operands[0].astype(BY_NAME[str(term.detail)].numpy)
+        else:
+            value = (_FUNCTIONS.get(term.name) or getattr(np, term.name))(*operands)
+        values.append(np.asarray(value).astype(_TYPES[term.kind]))
+    return values[-1]
 
 
 def saturated(values: Array, dtype: np.dtype[Any]) -> Array:
