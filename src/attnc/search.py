@@ -50,6 +50,14 @@ def search(op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int) -
     return Choice(tiling, lowering, notes)
 
 
+def ranking(op: AttentionOp, schedule: Schedule, target: Cpu) -> dict[tuple[int, ...], float]:
+    """The candidates' tile sizes and estimated costs, in the order that `search` tries them."""
+    costs: dict[tuple[int, ...], float] = {}
+    for tiling in _ranked(op, schedule, target):
+        costs.setdefault(_sizes(tiling), _cost(op, tiling, target))
+    return costs
+
+
 def _first_that_fits(
     op: AttentionOp, tilings: list[Tiling], target: Cpu, limit_bytes: int
 ) -> tuple[Tiling, Lowering] | None:
