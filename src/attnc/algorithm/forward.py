@@ -24,6 +24,8 @@ from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 _ITEMS_PER_THREAD = 4
+_BAND_KEYS_PER_QUERY = 16
+_FEWEST_BAND_ROWS = 48  # with fewer, copying K and V costs more than is saved
 
 
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
@@ -76,10 +78,20 @@ class _Forward:
             return ops.const(tiling.query_tile)
         threads = self._problem.scalar("threads")
         wanted = ops.where(threads > 1, ops.ceil_div(threads * _ITEMS_PER_THREAD, others), 1)
-        tiles = ops.maximum(ops.ceil_div(rows, tiling.query_tile), wanted)
+        tiles = ops.maximum(ops.ceil_div(rows, self._tallest_tile()), wanted)
         tiles = ops.where(wanted > 1, ops.round_up(tiles, threads), tiles)
         even = ops.round_up(ops.ceil_div(rows, tiles), tiling.row_step)
         return ops.clamp(even, tiling.row_step, tiling.query_tile)
+
+    def _tallest_tile(self) -> Value:
+        """A tile works on every key that any of its rows sees, so a narrow band wants few rows."""
+        problem, op = self._problem, self._op
+        if not op.band:
+            return ops.const(self._tiling.query_tile)
+        width = problem.scalar("left") + problem.scalar("right")
+        queries = ops.minimum(width, problem.size(op.names.key)) // _BAND_KEYS_PER_QUERY
+        rows = queries * problem.per_position(op.roles.query, op.names.query)
+        return ops.clamp(rows, _FEWEST_BAND_ROWS, self._tiling.query_tile)
 
     def _with_tile(self, tile: Value, body: Callable[[_Tile], None]) -> None:
         tiling = self._tiling

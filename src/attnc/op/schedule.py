@@ -72,6 +72,9 @@ class Tiling:
     stage_values: bool = False
 
     @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return self.query_tile, self.key_tile, self.head_tile, self.value_tile
+
+    @property
     def schedule(self) -> Schedule:
-        tiles = (self.query_tile, self.key_tile, self.head_tile, self.value_tile)
-        return Schedule(*tiles, self.key_splits, subgroups=None, fused=True)
+        return Schedule(*self.sizes, self.key_splits, subgroups=None, fused=True)
