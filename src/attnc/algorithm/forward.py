@@ -61,7 +61,7 @@ class _Forward:
         self.tiles = entries * self._row_tiles * self._column_tiles
         self.most_parts = ops.const(1)
         if tiling.key_splits > 1:
-            # A window's first part starts on the grid of tiles, and so no earlier than key 0.
+            # No entry has more parts than this: its range of keys lies inside the whole axis.
             longest = ops.ceil_div(problem.count(op.roles.key), tiling.shortest_split)
             self.most_parts = ops.clamp(longest, 1, tiling.key_splits).named("most_parts")
             slots = ops.where(self.most_parts > 1, self.tiles * self.most_parts, 0)

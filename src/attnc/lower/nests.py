@@ -27,11 +27,7 @@ def emit_nest(context: Context, nest: Nest) -> None:
     visit([step(axis) for axis in axes], {}, functools.partial(body, context, nest))
 
 
-def _compute(context: Context, nest: Nest, place: Place) -> None:
-    _compute_sinks(context, nest, place)
-
-
-def _compute_sinks(context: Context, nest: Nest, place: Place) -> list[Value]:
+def _compute(context: Context, nest: Nest, place: Place) -> list[Value]:
     """Write the sinks that are not reduced, and give the values of those that are."""
     evaluator = Evaluator(context, nest.sources)
     # Everything is read before anything is written, since a result may replace its source.
@@ -53,7 +49,7 @@ def _reduce(context: Context, nest: Nest, place: Place) -> None:
     combines = [functools.partial(current().apply, how) for _, how in reductions]
 
     def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
-        values = _compute_sinks(context, nest, {**place, axis: at})
+        values = _compute(context, nest, {**place, axis: at})
         grown = [combine(*pair) for combine, *pair in zip(combines, values, totals, strict=True)]
         if at.count is None:
             return grown

@@ -7,6 +7,8 @@ then turned as it is stored.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from attnc.ir.nodes import Axes, Axis, Block, Op, Value
 from attnc.lower.access import contiguous_axis
 from attnc.lower.fuse import Fusion
@@ -26,24 +28,24 @@ class Orientation:
     def computed_along(self, value: Value) -> Axis:
         if (product := self._fusion.products.get(value)) and product.lane:
             return product.lane
-        favourite = self._favourite(value, list(self._fusion.parts(value))[value.kind != "load" :])
+        inputs = [part for part in self._fusion.parts(value) if part is not value]
+        own_order = contiguous_axis(value.op) if value.op and value.kind == "load" else None
+        favourite = own_order or self._favourite(inputs)
         return favourite or self._fusion.wanted_lane.get(value) or _default(value.axes)
 
     def used_along(self, value: Value, otherwise: Axis | None = None) -> Axis:
         """The lane axis of a nest that reads all of `value`."""
-        favourite = self._favourite(value, list(self._fusion.reads(value)), itself_stored=True)
-        return favourite or otherwise or _default(value.axes)
+        return self._favourite(self._fusion.reads(value)) or otherwise or _default(value.axes)
 
     def reduced_along(self, op: Op) -> Axis:
         (tile,), (result,) = op.operands, op.results
         return self.used_along(tile, _default(result.axes) if result.axes else None)
 
-    def _favourite(
-        self, root: Value, parts: list[Value], *, itself_stored: bool = False
-    ) -> Axis | None:
+    def _favourite(self, parts: Iterable[Value]) -> Axis | None:
+        """The order of the part with the most axes. Among equals, a buffer outvotes a tensor."""
         votes: list[tuple[int, bool, Axis | None]] = []
         for part in parts:
-            if part in self._fusion.stored and (itself_stored or part is not root):
+            if part in self._fusion.stored:
                 votes.append((len(part.axes), True, self._kept.get(part)))
             elif part.op and part.kind == "load":
                 votes.append((len(part.axes), False, contiguous_axis(part.op)))
@@ -57,14 +59,16 @@ class Orientation:
             for position, result in enumerate(op.results):
                 if op.blocks:
                     self._carry(op, position)
-                elif result not in self._fusion.stored:
-                    continue
-                elif op.name == "reduce":
-                    lane = self.reduced_along(op)
-                    self._kept[result] = lane if lane in result.axes else _default(result.axes)
-                else:
-                    wanted = result not in self._fusion.products and self._fusion.wanted_lane
-                    self._kept[result] = (wanted or {}).get(result) or self.computed_along(result)
+                elif result in self._fusion.stored:
+                    self._kept[result] = self._choose(op, result)
+
+    def _choose(self, op: Op, result: Value) -> Axis:
+        if op.name == "reduce":
+            lane = self.reduced_along(op)
+            return lane if lane in result.axes else _default(result.axes)
+        if result in self._fusion.products:  # a register block is written as it lies
+            return self.computed_along(result)
+        return self._fusion.wanted_lane.get(result) or self.computed_along(result)
 
     def _carry(self, op: Op, position: int) -> None:
         lanes = [self._kept.get(block.yields[position]) for block in op.blocks]

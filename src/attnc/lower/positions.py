@@ -75,7 +75,7 @@ def walk(
 
 
 def visit(
-    steps: Sequence[tuple[Axis, Value, int, bool]], place: Place, body: Callable[[Place], None]
+    steps: Sequence[tuple[Axis, Value, int, bool]], place: Place, body: Callable[[Place], object]
 ) -> None:
     """Nested loops, outermost first. Each step is (axis, extent, width, peel)."""
     if not steps:
