@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from math import inf
 
 from attnc.algorithm import softmax
@@ -14,6 +15,9 @@ from attnc.ir.dtypes import BOOL, I32, INDEX
 from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.schedule import Tiling
+
+# Rounding errors pile up along one long sum, so tiles are summed in blocks, and then the blocks.
+_TILES_PER_BLOCK = 32
 
 
 def sweep(
@@ -60,10 +64,28 @@ def sweep(
     scorer.scores(no_keys)
     if op.hides_keys:
         truth(scorer.visible(no_keys), (row, no_keys.axis), thorough=False)
-    # Tiles lie on a fixed grid, so a row's bits do not depend on the rows that share its tile.
-    on_grid = ops.where(first < last, first - first % tiling.key_tile, last)
-    nothing = softmax.empty(row, columns.axis, op.sum_type)
-    return Softmax(*ops.loop(on_grid, last, tiling.key_tile, nothing, visit))
+    nothing = functools.partial(softmax.empty, row, columns.axis, op.sum_type)
+    if tiling.key_splits >= _TILES_PER_BLOCK:  # the parts do the work of blocks
+        return _on_grid(first, last, tiling.key_tile, nothing(), visit)
+    block_keys = _TILES_PER_BLOCK * tiling.key_tile
+
+    def add_block(start: Value, state: Sequence[Value]) -> Softmax:
+        within = ops.maximum(start, first), ops.minimum(start + block_keys, last)
+        return softmax.merge(Softmax(*state), _on_grid(*within, tiling.key_tile, nothing(), visit))
+
+    return _on_grid(first, last, block_keys, nothing(), add_block)
+
+
+def _on_grid(
+    first: Value,
+    last: Value,
+    step: int,
+    state: Softmax,
+    visit: Callable[[Value, Sequence[Value]], Sequence[Value]],
+) -> Softmax:
+    """Steps start at multiples of `step`, so a row's bits do not depend on the rows beside it."""
+    start = ops.where(first < last, first - first % step, last)
+    return Softmax(*ops.loop(start, last, step, state, visit))
 
 
 def trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
