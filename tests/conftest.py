@@ -1,0 +1,61 @@
+import logging
+import os
+
+import numpy as np
+import pytest
+
+from attnc import api
+from attnc.compiled import compiled_op
+from attnc.runtime import cores
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """One fresh cache for the run. Parallel workers share it, so each kernel compiles once."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTNC_CACHE_DIR", str(base / "kernels"))
+        patch.delenv("ATTNC_DUMP", raising=False)
+        patch.delenv("ATTNC_NUM_THREADS", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _default_threads(monkeypatch):
+    """Undoes any `set_num_threads`."""
+    monkeypatch.setattr(cores, "_chosen", None)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+class Compiles:
+    """Counts the logger's `compiled` lines, starting from an empty cache in `folder`."""
+
+    def __init__(self, folder, caplog):
+        self.folder = folder
+        self._caplog = caplog
+
+    @property
+    def count(self):
+        lines = [x.getMessage() for x in self._caplog.records if x.name == "attnc"]
+        return sum(line.startswith("compiled") for line in lines)
+
+    def forget(self):
+        """Leave only the disk cache, as a new process would find it."""
+        compiled_op.cache_clear()
+        api._recent.clear()
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("ATTNC_CACHE_DIR", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "attnc")
+    counter = Compiles(tmp_path / "cache", caplog)
+    counter.forget()
+    return counter

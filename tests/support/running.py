@@ -1,0 +1,124 @@
+"""Ways to run an op or a program that the public calls do not offer."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import attnc
+from attnc.calls.bind import views_of
+from attnc.calls.options import Options
+from attnc.calls.prepare import by_regime, prepare
+from attnc.compiled import compiled_op
+from attnc.emit.cpu_module import signature_of
+from attnc.execute import Ready, scalars_of
+from attnc.op.arrays import view_of
+from attnc.pipeline import Lowering
+from attnc.runtime.interpreter import interpret
+from attnc.runtime.jit import Executable
+from attnc.runtime.launch import Launch
+from attnc.search import search
+from attnc.targets.cpu import host, scalar
+
+LEVELS = ("tile", "lane")
+# LLVM splits or joins vectors as it must, so this machine can run the code of any width.
+TARGETS = {
+    "host": host(),
+    "scalar": scalar(),
+    "16-byte": replace(host(), vector_bytes=16, block_rows=6, block_vectors=4),
+    "64-byte": replace(host(), vector_bytes=64, block_rows=8, block_vectors=2),
+    "no-f16c": replace(host(), features=host().features - {"f16c"}),
+}
+
+
+def _prepared(q, k, v, options):
+    given = Options().updated(options)
+    return prepare(views_of(q, k, v, given), given), given.schedule or attnc.Schedule()
+
+
+def lowering_of(q, k, v, **options):
+    call, schedule = _prepared(q, k, v, options)
+    return search(call.op, schedule, host(), host().memory_limit_bytes).lowering
+
+
+def interpreted(level, target="host"):
+    """Like `attnc.attention`, in the interpreter. It also takes `describe`'s index arrays."""
+    target = TARGETS[target]
+
+    def run(q, k, v, **options):
+        call, schedule = _prepared(q, k, v, options)
+        results = {
+            name: np.full(call.shape(name), np.nan, operand.dtype.numpy)
+            for name, operand in call.op.operands.items()
+            if name in ("out", "lse")
+        }
+        views = {name: view_of(name, array) for name, array in results.items()}
+        for part in by_regime(call):
+            lowering = search(part.op, schedule, target, target.memory_limit_bytes).lowering
+            scalars = scalars_of(part) | {"threads": 2}
+            _interpret(lowering, level, part.tensors | views, scalars)
+        return tuple(results.values()) if call.op.lse else results["out"]
+
+    return run
+
+
+def _interpret(lowering, level, views, scalars):
+    arena_bytes = lowering.arena_bytes if level == "lane" else 0
+    interpret(getattr(lowering, level), views, scalars, arena_bytes)
+
+
+def native(target):
+    """Like `attnc.attention`, for one of `TARGETS`."""
+    target = TARGETS[target]
+
+    def run(q, k, v, **options):
+        call, schedule = _prepared(q, k, v, options)
+        limit = target.memory_limit_bytes
+        parts = [(x, compiled_op(x.op, schedule, target, limit)) for x in by_regime(call)]
+        return Ready(call, parts).run_once(call.tensors)
+
+    return run
+
+
+def runner(program, how, target="host"):
+    """A function of the program's arrays and scalars. `how` is "native" or one of `LEVELS`."""
+    lowering = Lowering(program, TARGETS[target])
+    if how == "native":
+        executable = Executable(lowering.code, signature_of(lowering.lane), lowering.arena_bytes)
+
+    def run(**arguments):
+        views = {name: view_of(name, x) for name, x in arguments.items() if np.ndim(x)}
+        scalars = {name: x for name, x in arguments.items() if not np.ndim(x)}
+        if how == "native":
+            Launch(executable, views, scalars, 1e6).run([], views)
+        else:
+            _interpret(lowering, how, views, scalars)
+
+    return run
+
+
+def start_python(source, **environment):
+    """A new process that can import attnc and this package."""
+    folders = [Path(attnc.__file__).parents[1], Path(__file__).parents[1]]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
+    command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(source)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
+
+
+def output_of(process):
+    """The time limit only turns a hang into a failure."""
+    try:
+        out, errors = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return out
+
+
+def run_python(source, **environment):
+    return output_of(start_python(source, **environment))
