@@ -144,4 +144,7 @@ class Entry:
         return ops.load(self.problem.tensors[name], self.indices(name, at), later)
 
     def store(self, name: str, at: Coordinates, value: Value) -> None:
-        ops.store(self.problem.tensors[name], self.indices(name, at), value)
+        indices = self.indices(name, at)
+        # A role with no axes has one position, which no index mentions.
+        lone = [axis for axis in value.axes if not any(axis in index.axes for index in indices)]
+        ops.store(self.problem.tensors[name], indices, ops.reduce("add", value, *lone))
