@@ -7,6 +7,8 @@ import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from attnc.calls.bind import bind, trace_mods, views_of
 from attnc.calls.options import Options, flag
 from attnc.calls.prepare import prepare
@@ -79,7 +81,7 @@ def compile(
             f"emulate=True is for GPU targets, and {target} is a CPU; leave it out."
         )
     limit = machine.memory_limit_bytes if memory_limit is None else memory_limit
-    if isinstance(limit, bool) or not hasattr(limit, "__index__") or not 0 < limit < 2**40:
+    if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or not 0 < limit < 2**40:
         raise InputError(f"memory_limit is {limit!r}; give a positive number of bytes.")
     op = op.with_static_lengths() if flag("static", static) else op
     tiles = checked_schedule(op.options.schedule if schedule is None else schedule)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass, fields
+from numbers import Integral
 
 from attnc.errors import ScheduleError
 
@@ -50,7 +50,7 @@ class Schedule:
 
 
 def _count(name: str, value: object) -> int:
-    count = operator.index(value) if hasattr(value, "__index__") else 0
+    count = int(value) if isinstance(value, Integral) else 0
     if isinstance(value, bool) or not 1 <= count <= _LARGEST:
         raise ScheduleError(f"{name} is {value!r}; give a whole number from 1 to {_LARGEST:,}.")
     return count

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
 import os
 import sys
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 
 from attnc.errors import InputError
@@ -22,7 +22,7 @@ def set_num_threads(n: int) -> None:
 
 
 def _checked(name: str, value: object) -> int:
-    count = operator.index(value) if hasattr(value, "__index__") else 0
+    count = int(value) if isinstance(value, Integral) else 0
     if isinstance(value, bool) or not 1 <= count <= _MOST:
         raise InputError(f"{name} is {value!r}; give a whole number from 1 to {_MOST:,}.")
     return count

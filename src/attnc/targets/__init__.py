@@ -13,11 +13,12 @@ _GPU_NAMES = (
 
 
 def find_target(name: object) -> Cpu:
+    name = name if isinstance(name, str) else repr(name)
     if name == "host":
         return host()
     if name == "scalar":
         return scalar()
-    if isinstance(name, str) and name in PORTABLE:
+    if name in PORTABLE:
         return PORTABLE[name]
     choices = ", ".join(CPU_NAMES)
     if name in _GPU_NAMES:
