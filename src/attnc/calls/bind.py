@@ -121,6 +121,11 @@ def _factors(op: AttentionOp, options: Options) -> dict[str, float]:
     if options.kv_scale is not None:
         k, v = pair("kv_scale", options.kv_scale, "(k, v)")
         factors = {"scale": scale * real("kv_scale[0]", k), "v_scale": real("kv_scale[1]", v)}
+    if (largest := max(map(abs, factors.values()))) > float(np.finfo(op.sum_type.numpy).max):
+        raise InputError(
+            f"scale and kv_scale give a factor of {largest:g}, which is too large for "
+            f"{op.sum_type}; make them smaller."
+        )
     if op.softcap != (options.softcap is not None):
         raise InputError(
             "The kernel and the call disagree on whether there is a softcap; recompile."
