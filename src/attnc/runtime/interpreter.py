@@ -16,9 +16,18 @@ from attnc.runtime.checked_memory import CheckedMemory, OutOfBounds
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    wide = np.longdouble if a.dtype == np.float64 else np.float64
-    result: Array = a.astype(wide) * b + c
-    return result
+    if a.dtype != np.float64:
+        return np.asarray(a.astype(np.float64) * b + c)
+    # Dekker's product: halves of 26 bits multiply exactly, and so show what `a * b` lost.
+    (a1, a2), (b1, b2), product = _halves(a), _halves(b), a * b
+    lost = a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2
+    return np.asarray(product.astype(np.longdouble) + c + np.where(np.isfinite(lost), lost, 0))
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)
+    return high, x - high
 
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
