@@ -87,9 +87,19 @@ def _term(problem: Problem, term: Term, inputs: list[_Ranged]) -> _Ranged:
         case "min" | "max" if dtype.is_float:
             first = values[0]
             return _Ranged(ops.where(first.ne(first), first, current().apply(term.name, *values)))
+        case "floordiv" | "mod" if dtype.is_float:
+            return _Ranged(_float_divmod(*values)[term.name == "mod"])
     if values[-1].dtype.is_integer:
         return _integer(term.name, inputs)
     return _Ranged(current().apply(term.name, *values))
+
+
+def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """`a / b` may round up to a whole number, as 1 / 0.1 does. The remainder's sign shows it."""
+    whole = current().apply("floor", a / b)
+    rest = ops.where(whole.eq(0), a, ops.fma(-whole, b, a))
+    too_far = ops.where(b > 0, rest < 0, rest > 0)
+    return ops.where(too_far, whole - 1, whole), ops.where(too_far, rest + b, rest)
 
 
 def _converted(value: Value, dtype: DType) -> _Ranged:
@@ -124,7 +134,8 @@ def _integer(name: str, inputs: list[_Ranged]) -> _Ranged:
     conditions = [x.value for x in inputs if x.value.dtype is BOOL]
     numbers = [x for x in inputs if x.value.dtype is not BOOL]
     reach = (0, 1) if name in COMPARISONS else _range_of(name, *(x.range for x in numbers))
-    dtype = _type_for(reach, *(x.range for x in numbers))
+    on_the_way = _range_of("floordiv", numbers[0].range) if name == "mod" else reach
+    dtype = _type_for(reach, on_the_way, *(x.range for x in numbers))
     operands = [x.value.to(dtype) for x in numbers]
     if name in ("shl", "shr"):
         result = _shifted(name, *operands)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.errors import InputError
-from attnc.op.arrays import view_of
+from attnc.op.arrays import LISTS, from_list, view_of
 
 
 class Options(NamedTuple):
@@ -57,12 +57,9 @@ def flag(name: str, value: Any) -> bool:
 
 def small_array(name: str, value: Any) -> NDArray[Any]:
     """A number, a nested list or an array, as NumPy."""
-    if not isinstance(value, list | tuple | range | numbers.Number | np.generic):
-        return view_of(name, value).numpy()
-    try:
-        return np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name} is not a regular array of numbers: {error}") from error
+    if isinstance(value, LISTS | numbers.Number | np.generic):
+        return from_list(name, value)
+    return view_of(name, value).numpy()
 
 
 def reals(name: str, value: Any) -> NDArray[np.float64]:

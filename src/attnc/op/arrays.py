@@ -14,6 +14,7 @@ from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.dlpack import unpack_dlpack
 
+LISTS = list | tuple | range
 _known_types: dict[Any, DType] = {}
 
 
@@ -75,6 +76,13 @@ def view_of(name: str, array: Any) -> View:
         f"{name} is a {type(array).__name__}; pass a NumPy array, a torch tensor, "
         "or anything with DLPack."
     )
+
+
+def from_list(name: str, value: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} is not a regular array of numbers: {error}") from error
 
 
 def _torch_view(name: str, tensor: Any) -> View:

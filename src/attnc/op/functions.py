@@ -61,6 +61,7 @@ invert = _primitive("not", 1, "bool")
 add, maximum = (_or_logic(_primitive(name, 2, "int"), either) for name in ("add", "max"))
 mul, minimum = (_or_logic(_primitive(name, 2, "int"), both) for name in ("mul", "min"))
 sub, shl, shr = (_primitive(name, 2, "int") for name in ("sub", "shl", "shr"))
+floordiv, mod = (_primitive(name, 2, "int") for name in ("floordiv", "mod"))
 neg, absolute = (_primitive(name, 1, "int") for name in ("neg", "abs"))
 lt, le, eq, ne = (_primitive(name, 2, "int", "bool") for name in ("lt", "le", "eq", "ne"))
 divide = _primitive("div", 2, "float")
@@ -93,18 +94,6 @@ def round_to_even(x: Traced) -> Traced:
     low, half = floor(x), x.trace.const(0.5)
     odd = ne(floor(mul(low, half)), mul(low, half))
     return add(low, either(lt(half, sub(x, low)), both(eq(sub(x, low), half), odd)))
-
-
-def floordiv(a: Any, b: Any) -> Traced:
-    x, y = _alike(trace_of(a, b), (a, b), "int")
-    return floor(divide(x, y)) if x.kind == "float" else x.trace.add("floordiv", "int", [x, y])
-
-
-def mod(a: Any, b: Any) -> Traced:
-    x, y = _alike(trace_of(a, b), (a, b), "int")
-    return (
-        sub(x, mul(floordiv(x, y), y)) if x.kind == "float" else x.trace.add("mod", "int", [x, y])
-    )
 
 
 def sign(x: Traced) -> Traced:
@@ -187,7 +176,8 @@ def _cast_to(x: Traced, dtype: DType) -> Traced:
     x = as_kind(x, kind_of(dtype))
     if dtype.is_float and dtype.size_bytes == 1:
         raise Untraceable(f"it rounds to {dtype}; keep values in a wider type")
-    narrow = dtype.is_storage_only or (dtype.is_integer and dtype.size_bytes < 8)
+    held_bytes = {"bool": 1, "int": 8, "float": x.trace.float_type.size_bytes}[x.kind]
+    narrow = dtype.size_bytes < held_bytes
     return x.trace.add("narrow", x.kind, [x], dtype.name) if narrow else x
 
 
@@ -247,6 +237,7 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "neg negative": neg,
     "abs absolute fabs": absolute,
     "sign sgn": sign,
+    "ufunc_sign": lambda x: where(ne(x, x), x, sign(x)),
     "min minimum": minimum,
     "max maximum": maximum,
     "clamp clip clamp_min": clamp,

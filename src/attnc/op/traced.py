@@ -17,6 +17,7 @@ from attnc.op.arrays import View, is_torch, view_of
 from attnc.op.formula import SMALL, Formula, Kind, Term
 
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # each converts to the next
+_OPERAND_NAMES = ("condition", "input", "other", "exponent")  # as torch has them, in order
 
 
 class Untraceable(InputError, UnsupportedError):
@@ -68,12 +69,7 @@ class Trace:
 
     def look_up(self, view: View, indices: Sequence[Any]) -> Traced:
         places = [self.lift(index) for index in indices]
-        if any(place.kind != "int" for place in places):
-            raise Untraceable("an array's index must be an integer; convert it with .long() or //")
-        if view.empty:
-            raise Untraceable(
-                f"it indexes an empty array of shape {view.shape}; give it an element"
-            )
+        _check_look_up(view, [place.kind for place in places])
         slot = next((i for i, known in enumerate(self.tables) if known.owner is view.owner), None)
         if slot is None:
             slot = len(self.tables)
@@ -89,6 +85,13 @@ class Trace:
         renumbered = {old: new for new, old in enumerate(sorted(needed))}
         kept = (self.terms[old] for old in renumbered)
         return tuple(Term(a, b, tuple([renumbered[i] for i in c]), d) for a, b, c, d in kept)
+
+
+def _check_look_up(view: View, index_kinds: Iterable[Kind]) -> None:
+    if any(kind != "int" for kind in index_kinds):
+        raise Untraceable("an array's index must be an integer; convert it with .long() or //")
+    if view.empty:
+        raise Untraceable(f"it indexes an empty array of shape {view.shape}; give it an element")
 
 
 def _kind_of_number(number: float) -> Kind:
@@ -150,8 +153,10 @@ class Table:
         traced = next((index for index in chosen if isinstance(index, Traced)), None)
         if traced is not None:
             return traced.trace.look_up(self.view, chosen)
-        spots = zip(map(_number_in, chosen), self.view.shape, strict=True)
-        return self.view.numpy()[tuple(int(min(max(i, -n), n - 1)) for i, n in spots)].item()
+        numbers = [_number_in(index) for index in chosen]
+        _check_look_up(self.view, map(_kind_of_number, numbers))
+        spots = zip(numbers, self.view.shape, strict=True)
+        return self.view.numpy()[tuple(int(min(max(i, -n), n - 1)) for i, n in spots)]
 
 
 class Traced:
@@ -159,7 +164,6 @@ class Traced:
 
     __slots__ = ("kind", "position", "trace")
     functions: ClassVar[dict[str, Callable[..., Any]]] = {}
-    __hash__ = object.__hash__
     shape, ndim, device = (), 0, "cpu"
 
     def __init__(self, trace: Trace, position: int, kind: Kind) -> None:
@@ -181,6 +185,12 @@ class Traced:
             "& | ~ for `and` `or` `not`, and minimum or maximum for `min` or `max`"
         )
 
+    def __hash__(self) -> NoReturn:
+        raise Untraceable(
+            "it looks for a traced value in a set or a dict; put the answers in an array, "
+            "wrap that in attnc.table(...) and index it"
+        )
+
     def __index__(self) -> NoReturn:
         raise Untraceable(
             "it needs a traced value as a Python number; use NumPy's or torch's functions for "
@@ -198,12 +208,12 @@ class Traced:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = _function(f"method_{name}" if f"method_{name}" in self.functions else name)
+        function = _function(name, "method")
         return lambda *args, **kwargs: function(self, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _function(name)(*args, **kwargs)
+        return _function(name, "ufunc")(*args, **kwargs)
 
     def __array_function__(
         self, function: Callable[..., Any], _: object, args: Any, kwargs: Mapping[str, Any]
@@ -221,19 +231,29 @@ class Traced:
         name = function.__name__
         if name == "__getitem__":
             return Table(view_of("an array that it captures", args[0]))[args[1]]
-        if getattr(function, "__qualname__", "").startswith("TensorBase.") and name == "where":
-            name = "method_where"
-        named = dict(kwargs or {})
-        first = [named.pop("input")] if "input" in named and not args else []
-        return _function(name)(*first, *args, **named)
+        is_method = getattr(function, "__qualname__", "").startswith("TensorBase.")
+        return _function(name, "method" if is_method else "")(*args, **kwargs or {})
 
 
-def _function(name: str) -> Callable[..., Any]:
+def _function(name: str, form: str = "") -> Callable[..., Traced]:
+    """A few names mean something else as a "method" or as a "ufunc"."""
+    known = Traced.functions
     # A trailing underscore is torch's in-place form; a traced value is only ever rebound.
-    function = Traced.functions.get(name) or Traced.functions.get(name.removesuffix("_"))
+    function = known.get(f"{form}_{name}") or known.get(name) or known.get(name.removesuffix("_"))
     if function is None:
         raise Untraceable(
             f"`{name}` cannot be traced; use arithmetic, comparisons, where, clamp, abs, tanh, "
             "exp, log and casts, or work the values out beforehand and look them up in a table"
         )
-    return function
+
+    def call(*args: Any, **named: Any) -> Any:
+        operands = [named.pop(key) for key in _OPERAND_NAMES if key in named]
+        try:
+            return function(*args, *operands, **named)
+        except TypeError as error:
+            raise Untraceable(
+                f"`{name}` cannot be traced with these arguments; a mod sees one score at a time, "
+                "so give it single values, and no axis or `out`"
+            ) from error
+
+    return call

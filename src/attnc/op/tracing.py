@@ -7,10 +7,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from attnc.errors import Error, InputError
-from attnc.op.arrays import view_of
+from attnc.op.arrays import LISTS, from_list, view_of
 from attnc.op.formula import Formula
 from attnc.op.functions import as_kind
 from attnc.op.traced import Table, Trace, Untraceable
@@ -22,8 +20,8 @@ def table(array: Any) -> Table:
     """Let a mod index `array` with traced values. The array is read in place, at each call."""
     if isinstance(array, Table):
         return array
-    plain = np.asarray(array) if isinstance(array, list | tuple | range) else array
-    return Table(view_of("The argument of attnc.table", plain))
+    name = "The argument of attnc.table"
+    return Table(view_of(name, from_list(name, array) if isinstance(array, LISTS) else array))
 
 
 def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
