@@ -100,7 +100,13 @@ def _conforming(op: AttentionOp, name: str, view: View) -> View:
     may_lack = name == "mask" or (op.broadcasts and name != "out")
     if len(view.shape) > len(dims) or (len(view.shape) < len(dims) and not may_lack):
         raise InputError(f"{name} has shape {view.shape}, but must have {len(dims)} dimensions.")
-    return padded(view, len(dims))
+    view = padded(view, len(dims))
+    if varying := [at for at, dim in enumerate(dims) if not dim and view.shape[at] != 1]:
+        raise InputError(
+            f"{name} has shape {view.shape}, but the kernel was compiled for one that broadcasts "
+            f"along dimension {varying[0]}; describe and compile the op for these arrays."
+        )
+    return view
 
 
 def _check_unit_stride(op: AttentionOp, name: str, view: View, sizes: Mapping[str, int]) -> None:
@@ -151,9 +157,9 @@ def _positions(
         )
     if offset is None and options.band and queries != keys and not op.indirect:
         raise InputError(
-            f"causal or window with {queries} queries and {keys} keys is ambiguous. Pass q_offset=0 "
-            'to put the first query on the first key, as PyTorch does, or q_offset="end" to put '
-            "the last query on the last key, as FlashAttention does."
+            f"causal or window with {queries} queries and {keys} keys is ambiguous. Pass "
+            "q_offset=0 to put the first query on the first key, as PyTorch does, or "
+            'q_offset="end" to put the last query on the last key, as FlashAttention does.'
         )
     offset = ("end" if op.indirect else 0) if offset is None else offset
     from_end, farthest = isinstance(offset, str), 0

@@ -57,7 +57,7 @@ def flag(name: str, value: Any) -> bool:
 
 def small_array(name: str, value: Any) -> NDArray[Any]:
     """A number, a nested list or an array, as NumPy."""
-    if isinstance(value, LISTS | numbers.Number | np.generic):
+    if isinstance(value, (*LISTS, numbers.Number, np.generic)):
         return from_list(name, value)
     return view_of(name, value).numpy()
 

@@ -14,7 +14,7 @@ from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.dlpack import unpack_dlpack
 
-LISTS = list | tuple | range
+LISTS = (list, tuple, range)
 _known_types: dict[Any, DType] = {}
 
 
