@@ -22,7 +22,7 @@ def plain(q, k, v, dtype=np.float64, **options):
         return np.asarray(x).astype(dtype).astype(working)
 
     def eagerly(mod, *grids):
-        grids = np.broadcast_arrays(*grids) if len(grids) == 5 else grids
+        grids = np.broadcast_arrays(*grids)
         return as_numpy(mod(*(map(as_torch, grids) if in_torch else grids)))
 
     def per_entry(values):
