@@ -1,0 +1,105 @@
+"""Skipping never changes a result, and hidden tiles really are skipped."""
+
+import numpy as np
+import pytest
+from support.accuracy import assert_accurate, check, plain
+from support.arrays import assert_same_bits, qkv
+from support.random_calls import pick
+from support.random_masks import random_mask
+from support.running import interpreted
+
+import attnc
+from attnc.runtime.checked_memory import CheckedMemory
+
+SMALL_TILES = attnc.Schedule(query_tile=8, key_tile=8)
+
+
+def check_random_mask(seed, run, schedules, longest):
+    rng = np.random.default_rng(seed)
+    mod, eager = random_mask(rng)
+    queries, schedule = pick(rng, (1, 7, longest, longest)), pick(rng, schedules)
+    q, k, v = qkv(rng, queries, longest, group=pick(rng, (1, 1, 2)), d=4)
+    options = {"q_offset": pick(rng, (0, "end", -9, 2**29 - 1000)), "return_lse": True}
+    result = run(q, k, v, mask_mod=mod, schedule=schedule, **options)
+    assert_accurate(result, q, k, v, mask_mod=eager, oracle=plain, **options)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_expressions_in_the_interpreter(seed):
+    check_random_mask(seed, interpreted("tile"), [SMALL_TILES], 19)
+
+
+@pytest.mark.parametrize("seed", range(100, 125))
+def test_random_expressions_natively(seed):
+    schedules = [None, SMALL_TILES, attnc.Schedule(query_tile=24, key_tile=10)]
+    check_random_mask(seed, attnc.attention, schedules, 150)
+
+
+@pytest.mark.parametrize(
+    "mod",
+    [
+        lambda b, h, p, key: (p == 5) & (key == 21),
+        lambda b, h, p, key: (p != 5) | (key != 21),
+        lambda b, h, p, key: (p - 12) * (key - 20) == 0,
+        lambda b, h, p, key: (p - key) * 2**61 > 0,
+        lambda b, h, p, key: abs((p + key) * 2**62) < 0,
+        lambda b, h, p, key: (p + key) + (2**63 - 30) < 0,
+        lambda b, h, p, key: (p * 2**26 + key * 2**26).astype(np.int32) < 0,
+        lambda b, h, p, key: np.sqrt(p - key) >= 0,
+        lambda b, h, p, key: ~(np.sqrt(p - key) < 3),
+    ],
+)
+def test_masks_that_the_corners_of_a_tile_would_get_wrong(rng, mod):
+    check(*qkv(rng, 40, 40), mask_mod=mod, schedule=SMALL_TILES, oracle=plain)
+
+
+@pytest.mark.parametrize("queries", [1, 4, 200])
+def test_a_mod_and_its_dense_mask_agree_to_the_bit(rng, queries):
+    q, k, v = qkv(rng, queries, 500)
+    options = {"q_offset": 250, "schedule": attnc.Schedule(key_tile=32)}
+    p, key = np.ogrid[250 : 250 + queries, :500]
+    dense = attnc.attention(q, k, v, mask=(abs(p - key) < 70) & (key % 5 > 0), **options)
+    mod = attnc.attention(
+        q, k, v, mask_mod=lambda b, h, p, key: (abs(p - key) < 70) & (key % 5 > 0), **options
+    )
+    assert_same_bits(mod, dense)
+
+
+_P, _KEY = np.ogrid[:64, :64]
+_BLOCKS = _P // 8 == _KEY // 8
+_DOCUMENT = attnc.table(np.arange(64) // 8)
+_LAYOUT = attnc.table(np.eye(8, dtype=bool))
+# The options, and how many of the 64 tiles hold a visible key.
+SPARSE = {
+    "causal": ({"causal": True}, 36),
+    "window": ({"window": (8, 0)}, 15),
+    "kv_lengths": ({"kv_lengths": 16}, 16),
+    "causal mod": ({"mask_mod": lambda b, h, p, key: p >= key}, 36),
+    "blocks": ({"mask_mod": lambda b, h, p, key: p // 8 == key // 8}, 8),
+    "documents": ({"mask_mod": lambda b, h, p, key: _DOCUMENT[p] == _DOCUMENT[key]}, 8),
+    "block table": ({"mask_mod": lambda b, h, p, key: _LAYOUT[p // 8, key // 8]}, 8),
+    "bits": ({"mask_mod": lambda b, h, p, key: (p ^ key) < 8}, 8),
+    "floats": ({"mask_mod": lambda b, h, p, key: np.floor(p / 8) == np.floor(key / 8)}, 8),
+    "prefix": ({"mask_mod": lambda b, h, p, key: (key < 8) | (abs(p - key) < 1)}, 15),
+    "bool mask": ({"mask": _BLOCKS}, 8),
+    "float mask": ({"mask": np.where(_BLOCKS, 0, -np.inf).astype(np.float16)}, 8),
+    "padding mask": ({"mask": _KEY >= 48}, 16),
+    "mask and causal": ({"mask": _KEY >= 48, "causal": True}, 3),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_hidden_tiles_are_never_read(rng, monkeypatch, name):
+    options, tiles = SPARSE[name]
+    q, k, v = qkv(rng, 64, 64, batch=(1,), heads=1, d=4)
+    elements, read = {"k": 0, "v": 0}, CheckedMemory.read
+
+    def counting(memory, offsets, dtype):
+        for operand, array in (("k", k), ("v", v)):
+            elements[operand] += np.size(offsets) * (memory.view.owner is array)
+        return read(memory, offsets, dtype)
+
+    monkeypatch.setattr(CheckedMemory, "read", counting)
+    check(q, k, v, run=interpreted("tile"), schedule=SMALL_TILES, **options)
+    assert 0 < elements["k"] <= tiles * 8 * 4
+    assert 0 < elements["v"] <= tiles * 8 * 4
