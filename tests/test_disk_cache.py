@@ -1,0 +1,131 @@
+"""Whatever state the disk cache is in, results are right."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.accuracy import check
+from support.arrays import qkv
+from support.running import output_of, run_python, start_python
+
+import attnc
+from attnc.runtime import cache
+from attnc.targets.cpu import host
+
+CALL = """
+    import logging, sys, attnc, numpy as np
+    logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="%(message)s")
+    q = np.random.default_rng(0).standard_normal((2, 20, 8), np.float32)
+    out = attnc.attention(q, q, q, mask_mod=lambda b, h, p, key: p >= key)
+    assert abs(out - attnc.reference(q, q, q, causal=True)).max() < 1e-5
+"""
+
+
+def test_a_later_process_compiles_nothing(tmp_path):
+    first, second = (
+        run_python(CALL, ATTNC_CACHE_DIR=str(tmp_path), PYTHONHASHSEED=seed) for seed in "12"
+    )
+    assert (first.count("compiled"), second) == (1, "")
+
+
+def test_processes_that_fill_it_at_once(tmp_path):
+    folder = tmp_path / "new" / "folder"
+    for process in [start_python(CALL, ATTNC_CACHE_DIR=str(folder)) for _ in range(3)]:
+        output_of(process)
+    assert len(list(folder.iterdir())) == 1
+    assert run_python(CALL, ATTNC_CACHE_DIR=str(folder)) == ""
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "half written": lambda data: data[: len(data) // 2],
+    "one bit of code": lambda data: data[:-999] + bytes([data[-999] ^ 1]) + data[-998:],
+    "the header": lambda data: data.replace(b"memory_bytes", b"memory_bites"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_compiled_again_and_repaired(rng, compiles, damage):
+    arrays = qkv(rng, 1, 9, d=4)
+    check(*arrays)
+    (entry,) = compiles.folder.iterdir()
+    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    for _ in range(2):
+        compiles.forget()
+        check(*arrays)
+        assert compiles.count == 2
+
+
+def test_an_entry_under_another_name_is_not_used(rng, compiles):
+    calls = qkv(rng, 1, 9, d=4), qkv(rng, 1, 9, d=8)
+    for arrays in calls:
+        check(*arrays)
+    shutil.copy(*compiles.folder.iterdir())
+    compiles.forget()
+    for arrays in calls:
+        check(*arrays)
+    assert compiles.count == 3
+
+
+def test_a_read_only_cache_is_read_and_not_needed(rng, compiles, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    old, new = qkv(rng, 1, 9, d=4), qkv(rng, 1, 9, d=8)
+    check(*old)
+    compiles.forget()
+    monkeypatch.setattr(Path, "write_bytes", refuse)  # permissions would not stop root
+    check(*old)
+    check(*new)
+    assert (compiles.count, len(list(compiles.folder.iterdir()))) == (2, 1)
+
+
+def test_a_file_in_place_of_the_folder(rng, compiles):
+    compiles.folder.write_text("mine")
+    check(*qkv(rng, 1, 9, d=4))
+    assert compiles.folder.read_text() == "mine"
+
+
+def test_a_folder_in_place_of_an_entry(rng, compiles):
+    check(*qkv(rng, 1, 9, d=4))
+    (entry,) = compiles.folder.iterdir()
+    entry.unlink()
+    entry.mkdir()
+    compiles.forget()
+    check(*qkv(rng, 1, 9, d=4))
+    assert list(compiles.folder.iterdir()) == [entry]
+
+
+def test_the_schedule_the_limit_and_the_target_are_in_the_key(rng, compiles):
+    op = attnc.describe(*qkv(rng, 1, 9, d=4))
+    variants = [
+        {},
+        {"schedule": attnc.Schedule(key_tile=3)},
+        {"memory_limit": 9999},
+        {"target": "scalar"},
+    ]
+    for _ in range(2):
+        compiles.forget()
+        for variant in variants:
+            attnc.compile(op, **variant)
+        assert compiles.count == len(variants)
+
+
+def test_the_processors_features_are_in_the_key():
+    assert cache.cache_key(host()) != cache.cache_key(replace(host(), features=frozenset({"x"})))
+
+
+def test_the_compilers_source_and_llvms_version_are_in_the_key(tmp_path):
+    copy = shutil.copytree(Path(attnc.__file__).parent, tmp_path / "attnc")
+
+    def key(before=""):
+        source = "from attnc.runtime.cache import *; from attnc.targets import *"
+        return run_python(f"{before}\n{source}\nprint(cache_key(host()))", PYTHONPATH=str(tmp_path))
+
+    original = key()
+    assert original.strip() == cache.cache_key(host())
+    assert key("import llvmlite.binding as llvm; llvm.llvm_version_info = (1, 0, 0)") != original
+    with (copy / "lower" / "convert.py").open("a") as file:
+        file.write("\n")
+    assert key() != original
