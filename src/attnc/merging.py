@@ -10,7 +10,7 @@ import numpy as np
 from attnc.compiled import compiled_join
 from attnc.errors import InputError
 from attnc.ir.dtypes import BF16, F16, F32, F64
-from attnc.op.arrays import View, allocator, is_torch, view_of
+from attnc.op.arrays import View, allocator, dense_strides, is_torch, view_of
 from attnc.runtime.launch import Launch
 from attnc.targets.cpu import host
 
@@ -45,8 +45,10 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     tensors = {
         "outs": view_of("outs", np.ascontiguousarray(stacked)),
         "lses": view_of("lses", np.ascontiguousarray(logits)),
-        "out": View(out_address, (rows, columns), (columns * dtype.size_bytes, 0), dtype, out),
-        "lse": View(lse_address, (rows,), (0,), sum_type, lse),
+        "out": View(
+            out_address, (rows, columns), dense_strides((rows, columns), dtype), dtype, out
+        ),
+        "lse": View(lse_address, (rows,), (sum_type.size_bytes,), sum_type, lse),
     }
     executable = compiled_join(dtype, sum_type, host()).executable
     scalars = {"parts": parts, "rows": rows, "columns": columns}
