@@ -32,6 +32,8 @@ SCORE_MODS = [
     (lambda s, b, h, p, key: s - s.max(-1).values, "`values` cannot be traced"),
     (lambda s, b, h, p, key: s + BARE, "whole array.*index"),
     (lambda s, b, h, p, key: s + TENSOR[p], "every dimension"),
+    (lambda s, b, h, p, key: s + TENSOR[p].sum(), "`sum`; give an index for every dimension"),
+    (lambda s, b, h, p, key: s + np.float32(p), "astype"),
     (lambda s, b, h, p, key: s + TABLE[p, key, h], "3 indices"),
     (lambda s, b, h, p, key: s + TABLE[p, 1:][key], "slice the array before"),
     (lambda s, b, h, p, key: s + TABLE[p / 2, key], "must be an integer"),

@@ -192,6 +192,12 @@ def test_choices_and_bounds():
         x *= 2
         return x
 
+    def in_place(x, y):
+        copy = x.clone()
+        copy.add_(y).clamp_(min=0)
+        copy.masked_fill_(y > 2, 5)
+        return copy - x
+
     functions = {
         "where": lambda x, y: torch.where(x > y, x, -y),
         "where of numbers": lambda x, y: torch.where(x > y, 1.0, -math.inf),
@@ -207,6 +213,7 @@ def test_choices_and_bounds():
         "softplus": lambda x, y: functional.softplus(x) + functional.relu(y),
         "special": lambda x, y: torch.special.expit(x) + torch.special.exp2(y),
         "augmented": augmented,
+        "in place": in_place,
         "like": lambda x, y: torch.zeros_like(x) + torch.ones_like(x) + torch.full_like(x, 3),
         "new": lambda x, y: (
             x + x.new_ones(()) + x.new_zeros(()) + x.new_full((), 2) + x.new_tensor(4)

@@ -132,6 +132,12 @@ class Table:
     def __iter__(self) -> NoReturn:
         raise Untraceable("a table can only be indexed; loop over range(len(table))")
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a table, or a row of an array, has no `{name}`; give an index for every dimension "
+            "first, or apply it to the array before the mod runs"
+        )
+
     def _open_dims(self) -> list[int]:
         dims = range(len(self.view.shape))
         return [dim for dim in dims if not self.chosen or self.chosen[dim] is None]
@@ -202,7 +208,7 @@ class Traced:
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise Untraceable(
             "it indexes a bare NumPy array with a traced value, or makes an array of one; "
-            "wrap the array in attnc.table(...) and index that"
+            "wrap the array in attnc.table(...) and index that, or convert a value with .astype"
         )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -238,7 +244,7 @@ class Traced:
 def _function(name: str, form: str = "") -> Callable[..., Traced]:
     """A few names mean something else as a "method" or as a "ufunc"."""
     known = Traced.functions
-    # A trailing underscore is torch's in-place form; a traced value is only ever rebound.
+    in_place = name.endswith("_") and not name.endswith("__")  # as in torch's `add_`
     function = known.get(f"{form}_{name}") or known.get(name) or known.get(name.removesuffix("_"))
     if function is None:
         raise Untraceable(
@@ -249,11 +255,17 @@ def _function(name: str, form: str = "") -> Callable[..., Traced]:
     def call(*args: Any, **named: Any) -> Any:
         operands = [named.pop(key) for key in _OPERAND_NAMES if key in named]
         try:
-            return function(*args, *operands, **named)
+            result = function(*args, *operands, **named)
         except TypeError as error:
             raise Untraceable(
                 f"`{name}` cannot be traced with these arguments; a mod sees one score at a time, "
                 "so give it single values, and no axis or `out`"
             ) from error
+        if not isinstance(result, Traced):
+            return result
+        if in_place and isinstance(args[0], Traced):
+            args[0].position, args[0].kind = result.position, result.kind
+            return args[0]
+        return Traced(result.trace, result.position, result.kind)  # so `clone` gives no alias
 
     return call
