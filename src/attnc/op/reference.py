@@ -35,7 +35,7 @@ def reference_results(call: Call, most_rows: int | None = None) -> tuple[Array, 
     lse_dims = [dim for dim in op.out.dims if not set(dim) & set(op.roles.value_dim)]
     out, lse = np.zeros(call.shape("out")), np.zeros([call.count(dim) for dim in lse_dims])
     if most_rows is not None:
-        out, lse = np.ma.masked_all(out.shape), np.ma.masked_all(lse.shape)
+        out, lse = np.ma.MaskedArray(out, True), np.ma.MaskedArray(lse, True)
     entries = call.count(op.roles.batch)
     for batch in _spread(entries, most_rows):
         entry = _Entry(call, int(batch))
