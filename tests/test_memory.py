@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import pytest
 from support.accuracy import assert_accurate
-from support.arrays import assert_same_bits, qkv, transposed
+from support.arrays import assert_same_bits, qkv
 
 import attnc
 from attnc.runtime import launch
@@ -62,10 +62,10 @@ def test_no_shape_falls_back_to_whole_scores(shapes):
     assert extra_bytes(attnc.attention, *arrays, **options) < MB
 
 
-@pytest.mark.parametrize("shape", [(1, 4096, 64), (1, 1024, 512)], ids=["unet", "vae"])
-def test_a_slice_of_sdxl(shape):
-    q = transposed(zeros(*shape, dtype=np.float16))
-    attnc.attention(q, q, q)
+@pytest.mark.parametrize("shape", [(20, 4096, 64), (1, 16384, 512)], ids=["unet", "vae"])
+def test_sdxl_at_full_size(shape):
+    q = zeros(*shape, dtype=np.float16)
+    attnc.attention(*[q[:, :20]] * 3)
     assert extra_bytes(attnc.attention, q, q, q) < 8 * MB
 
 

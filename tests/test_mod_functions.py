@@ -231,8 +231,14 @@ def test_choices_and_bounds():
     compare(functions, INTEGERS, np.int64, exact=True)
 
 
+def test_pythons_own_functions():
+    values, functions = np.array(FLOATS), [math.floor, math.ceil, round, abs, operator.pos]
+    found = traced_values([lambda x, y, f=f: f(x) for f in functions], values, values)
+    np.testing.assert_array_equal(found, [[f(x) for x in FLOATS] for f in functions])
+
+
 def test_casts():
-    functions = named(METHODS, "int long bool half bfloat16 float double", 1) | {
+    functions = named(METHODS, "int long bool half bfloat16 float double contiguous", 1) | {
         "to": lambda x, y: x.to(torch.int32) + y.to(dtype=torch.int64),
         "to a device": lambda x, y: x.to(y.device).to("cpu", torch.float16),
         "to another": lambda x, y: x.long().to(y) / 2 + x.long().type_as(y) + x.type(torch.int16),

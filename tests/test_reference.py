@@ -8,6 +8,10 @@ from support.arrays import as_torch, normal, pack, paginate, qkv
 from support.random_calls import random_calls
 
 import attnc
+from attnc.calls.bind import views_of
+from attnc.calls.options import Options
+from attnc.calls.prepare import prepare
+from attnc.op.reference import reference_results
 
 
 def assert_equal(a, b):
@@ -46,6 +50,14 @@ def test_mods_see_the_flat_batch_the_query_head_and_the_shifted_position(rng):
         "mask": normal(rng, (5, 9)),
     }
     assert_equal(attnc.reference(q, k, v, **options), plain(q, k, v, **options)[0])
+
+
+def test_a_sample_of_the_rows(rng):
+    q, k, v = qkv(rng, 50, 9)
+    call = prepare(views_of(q, k, v, Options()), Options())
+    for sample, whole in zip(reference_results(call, most_rows=16), plain(q, k, v), strict=True):
+        assert sample.count() == whole.size * 16 // 200
+        assert_equal(sample.compressed(), whole[~sample.mask])
 
 
 def test_pages_and_packing(rng):

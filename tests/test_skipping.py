@@ -53,6 +53,36 @@ def test_masks_that_the_corners_of_a_tile_would_get_wrong(rng, mod):
     check(*qkv(rng, 40, 40), mask_mod=mod, schedule=SMALL_TILES, oracle=plain)
 
 
+BOUNDED = {
+    "add": lambda p, key: p + key,
+    "sub": lambda p, key: p - key,
+    "sub of sums": lambda p, key: (p + key) - (3 * key - p),
+    "mul": lambda p, key: (p - 11) * (key - 13),
+    "neg": lambda p, key: -(p + key),
+    "abs": lambda p, key: abs(p - 2 * key),
+    "min": lambda p, key: np.minimum(p, 20 - key),
+    "max": lambda p, key: np.maximum(p - key, key),
+    "where": lambda p, key: np.where(p > key, p + 30, -key),
+    "where of bools": lambda p, key: np.where(p > 11, p < key, p + key < 9) + p - key,
+    "logic": lambda p, key: np.where(~((p < key) & (p + key > 20)) | (p == 2 * key), key, -p),
+}
+
+
+@pytest.mark.parametrize("comparison", [np.less, np.greater_equal, np.equal, np.not_equal])
+@pytest.mark.parametrize("name", BOUNDED)
+def test_each_rule_for_bounds_across_its_range(rng, name, comparison):
+    """Each head has its own threshold, so that the mask's edge cuts tiles in many ways."""
+    values = BOUNDED[name](*np.ogrid[:24, :24])
+    limits = np.linspace(values.min(), values.max(), 7).astype(int)
+    q, k, v = qkv(rng, 24, 24, batch=(), heads=7, d=4)
+
+    def mod(b, h, p, key):
+        return comparison(BOUNDED[name](p, key), attnc.table(limits)[h])
+
+    out = interpreted("tile")(q, k, v, mask_mod=mod, schedule=SMALL_TILES)
+    assert_accurate(out, q, k, v, mask=comparison(values, limits[:, None, None]))
+
+
 @pytest.mark.parametrize("queries", [1, 4, 200])
 def test_a_mod_and_its_dense_mask_agree_to_the_bit(rng, queries):
     q, k, v = qkv(rng, queries, 500)
