@@ -11,6 +11,11 @@ from attnc.runtime import cores
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure():
+    # Parallel workers inherit this. Their idle BLAS threads would spin on each other's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """One fresh cache for the run. Parallel workers share it, so each kernel compiles once."""
