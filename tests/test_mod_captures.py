@@ -135,3 +135,19 @@ def test_a_score_may_ignore_its_arguments(rng):
     q, k, v = qkv(rng, 20, 30)
     assert_accurate(attnc.attention(q, k, v, score_mod=lambda *_: 3), q, k, v, scale=0)
     assert not attnc.attention(q, k, v, score_mod=lambda *_: -np.inf).any()
+
+
+def test_a_table_follows_a_tensor_whose_memory_is_replaced():
+    q, k, v = qkv(np.random.default_rng(0), 3, 300_000, batch=(), heads=1, d=2)
+    bias = torch.zeros(300_000)
+    looked_up = attnc.table(bias)
+    bias.data = torch.linspace(0, 9, 300_000).half()
+    result = attnc.attention(q, k, v, score_mod=lambda score, b, h, p, key: score + looked_up[key])
+    np.testing.assert_allclose(result, attnc.reference(q, k, v, mask=bias), atol=1e-5)
+
+
+def test_an_empty_batch_may_capture_an_empty_array():
+    q, k, v = qkv(np.random.default_rng(0), 3, 5, batch=(0,))
+    lengths = attnc.table(np.zeros(0, int))
+    result = attnc.attention(q, k, v, mask_mod=lambda b, h, p, key: key < lengths[b])
+    assert result.shape == q.shape

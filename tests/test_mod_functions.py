@@ -114,6 +114,13 @@ def test_numpy_of_floats():
     compare(named(np, NUMPY_UNARY, 1) | named(np, NUMPY_BINARY, 2), SPECIAL, np.float64)
 
 
+def test_numpy_functions_that_are_built_from_others():
+    unary = named(np, "sinh cosh signbit", 1)
+    binary = named(np, "fmin fmax hypot copysign logaddexp float_power", 2)
+    compare(unary | binary, [*FLOATS, math.inf, math.nan], np.float64)
+    compare(named(np, "sin cos", 1), [*FLOATS, 100.0, -1234.5], np.float64)
+
+
 def test_in_single_precision():
     functions = named(torch, TORCH_FLOAT_UNARY, 1) | named(torch, "pow div", 2)
     compare(functions, FLOATS, torch.float32, others=FLOATS[:10], sums=torch.float32)

@@ -6,14 +6,17 @@ bits where that is enough. A term that may overflow is marked, so no bound is de
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from attnc.algorithm.problem import Problem
 from attnc.ir import ops
 from attnc.ir.builder import COMPARISONS, current
-from attnc.ir.dtypes import BOOL, BY_NAME, I32, I64, DType
+from attnc.ir.dtypes import BOOL, BY_NAME, F64, I32, I64, DType
 from attnc.ir.nodes import Value
 from attnc.op.formula import SMALL, Formula, Term
 
@@ -30,14 +33,48 @@ class _Ranged(NamedTuple):
 def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> Value:
     """`leaf` gives the score and the coordinates."""
     results: list[_Ranged] = []
-    for term in formula:
-        inputs = [results[position] for position in term.inputs]
+    decisive = _decisive(problem, formula)
+    for position, term in enumerate(formula):
         if term.name in ("score", "coordinate", "axis"):
             value = leaf(term)
             results.append(_coordinate(value) if term.kind == "int" else _Ranged(value))
-        else:
-            results.append(_term(problem, term, inputs))
-    return results[-1].value
+            continue
+        floats = F64 if position in decisive else problem.op.sum_type
+        inputs = [_in_type(results[each], floats) for each in term.inputs]
+        results.append(_term(problem, term, inputs, floats))
+    return _in_type(results[-1], problem.op.sum_type).value
+
+
+def _decisive(problem: Problem, formula: Formula) -> set[int]:
+    """The terms to compute in f64, because a comparison or a rounding hangs on them.
+
+    There a rounding error would hide another key, not just move a weight. What comes from the
+    score, or from a table of narrower floats, has no more precision to keep.
+    """
+    coarse: set[int] = set()
+    for position, term in enumerate(formula):
+        stored = problem.op.tables[int(term.detail or 0)][0] if term.name == "lookup" else F64
+        inherits = any(each in coarse and formula[each].kind == "float" for each in term.inputs)
+        if term.name == "score" or inherits or (stored.is_float and stored is not F64):
+            coarse.add(position)
+    decisive: set[int] = set()
+    for position, term in reversed(list(enumerate(formula))):
+        decides = term.kind != "float" or term.name in ("floor", "floordiv", "mod")
+        if position not in coarse and (decides or position in decisive):
+            decisive.update([position, *term.inputs])
+    return decisive
+
+
+def _in_type(x: _Ranged, floats: DType) -> _Ranged:
+    return _Ranged(narrowed(x.value, floats)) if x.value.dtype.is_float else x
+
+
+def narrowed(x: Value, dtype: DType) -> Value:
+    """`x.to(dtype)`, but a huge finite value stays finite: only minus infinity hides a key."""
+    if x.dtype.size_bytes <= dtype.size_bytes:
+        return x.to(dtype)
+    largest = float(np.finfo(dtype.numpy).max)
+    return ops.where(abs(x).eq(math.inf), x, ops.clamp(x, -largest, largest)).to(dtype)
 
 
 def _coordinate(value: Value) -> _Ranged:
@@ -58,25 +95,22 @@ def _fitted(value: Value, reach: Range) -> _Ranged:
     return _Ranged(value.to(_type_for(reach)), reach)
 
 
-def _term(problem: Problem, term: Term, inputs: list[_Ranged]) -> _Ranged:
-    dtype = {"bool": BOOL, "int": I64, "float": problem.op.sum_type}[term.kind]
+def _term(problem: Problem, term: Term, inputs: list[_Ranged], floats: DType) -> _Ranged:
+    dtype = {"bool": BOOL, "int": I64, "float": floats}[term.kind]
     values = [x.value for x in inputs]
     match term.name:
         case "const":
             assert isinstance(term.detail, int | float)
             reach = (term.detail, term.detail)
-            return _Ranged(
-                ops.const(term.detail, _type_for(reach) if dtype is I64 else dtype), reach
-            )
+            fitting = _type_for(reach) if dtype is I64 else dtype
+            return _Ranged(ops.const(term.detail, fitting), reach)
+        case "number" if dtype is I64:
+            return _fitted(problem.scalar(str(term.detail)), _SMALL)
         case "number" | "wide":
-            number = problem.scalar(str(term.detail), dtype)
-            return (
-                _fitted(number, _SMALL)
-                if (term.name, dtype) == ("number", I64)
-                else _Ranged(number)
-            )
+            return _Ranged(problem.scalar(str(term.detail), F64 if dtype.is_float else dtype))
         case "lookup":
-            return _converted(_look_up(problem, f"table{term.detail}", inputs), dtype)
+            found = _look_up(problem, f"table{term.detail}", inputs)
+            return _Ranged(found) if found.dtype is F64 else _converted(found, dtype)
         case "cast":
             return _converted(values[0], dtype)
         case "narrow":

@@ -10,12 +10,10 @@ import operator
 from math import inf
 from typing import NamedTuple
 
-import numpy as np
-
-from attnc.algorithm.mods import apply_formula
+from attnc.algorithm.mods import apply_formula, narrowed
 from attnc.algorithm.problem import Coordinates, Entry
 from attnc.ir import ops
-from attnc.ir.dtypes import F64, I8, I32
+from attnc.ir.dtypes import I8, I32
 from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Formula, Term
@@ -80,10 +78,7 @@ class Scorer:
         if op.score_mod:
             scores = self._mod(op.score_mod, keys, scores)
         if op.mask and op.mask.dtype.is_float:
-            mask = _mask(self._entry, self._rows, keys)
-            if mask.dtype is F64:  # a huge finite value must not round to minus infinity
-                mask = ops.maximum(float(np.finfo(op.sum_type.numpy).min), mask)
-            scores = scores + mask.to(op.sum_type)
+            scores += narrowed(_mask(self._entry, self._rows, keys), op.sum_type)
         return ops.broadcast(scores, (self._rows.axis, keys.axis)).named("scores")
 
     def visible(self, keys: Run) -> Value:

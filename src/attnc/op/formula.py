@@ -30,7 +30,7 @@ class Term(NamedTuple):
         narrow          through the type named `detail`, and back
         select, and the elementwise operations of the IR, where `min` and `max` keep a NaN
 
-    Integers have 64 bits, and floats the op's type of sums.
+    Integers have 64 bits, and floats at least the op's type of sums.
     """
 
     name: str

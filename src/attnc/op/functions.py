@@ -125,6 +125,11 @@ def power(base: Any, exponent: Any) -> Traced:
     odd = eq(mod(y, trace.const(2)), one)
     if x.kind == "float":
         size = exp2(mul(y, log2(absolute(x))))
+        # Whole results must come out exactly, since a mod may compare or truncate them.
+        whole = both(both(eq(floor(x), x), eq(floor(y), y)), lt(zero, y))
+        size = where(whole, round_to_even(size), size)
+        size = where(both(eq(absolute(x), one), eq(y, y)), one, size)  # even if y is infinite
+        size = where(eq(y, trace.const(0.5)), sqrt(absolute(x)), size)
         negative = where(eq(floor(y), y), where(odd, neg(size), size), trace.const(math.nan))
         return where(either(eq(y, zero), eq(x, one)), one, where(lt(x, zero), negative, size))
     result, square = one, x
@@ -156,6 +161,45 @@ def expm1(x: Traced) -> Traced:
     one = x.trace.const(1.0)
     near_zero = mul(tanh(mul(x, x.trace.const(0.5))), add(exp(x), one))
     return where(lt(absolute(x), one), near_zero, sub(exp(x), one))
+
+
+def _sine(x: Traced, quarter_turns: int) -> Traced:
+    """sin(x + quarter_turns * pi / 2), by Taylor's series once half turns are taken off."""
+    const = x.trace.const
+    half_turns = floor(add(mul(x, const(1 / math.pi)), const(quarter_turns / 2 + 0.5)))
+    turned = sub(half_turns, const(quarter_turns / 2))
+    # The first part of pi is short enough for its products to be exact.
+    rest = sub(sub(x, mul(turned, const(3.140625))), mul(turned, const(9.676535897932384e-4)))
+    series, square = const(0.0), mul(rest, rest)
+    for n in range(10, -1, -1):
+        series = add(mul(series, square), const((-1) ** n / math.factorial(2 * n + 1)))
+    sine = mul(series, rest)
+    return where(eq(mod(half_turns, const(2)), const(0)), sine, neg(sine))
+
+
+def _on_floats(function: Function) -> Function:
+    return lambda *values: function(*_alike(trace_of(*values), values, "float"))
+
+
+def _signbit(x: Traced) -> Traced:
+    return either(lt(x, x.trace.const(0)), lt(_reciprocal(x), x.trace.const(0)))
+
+
+def _copysign(x: Traced, y: Traced) -> Traced:
+    return where(_signbit(y), neg(absolute(x)), absolute(x))
+
+
+def _logaddexp(x: Traced, y: Traced) -> Traced:
+    gap = where(eq(x, y), x.trace.const(0.0), absolute(sub(x, y)))  # both may be infinite
+    return add(maximum(x, y), log1p(exp(neg(gap))))
+
+
+def _past_nan(pick: Function) -> Function:
+    def apply(a: Any, b: Any) -> Traced:
+        x, y = _alike(trace_of(a, b), (a, b))
+        return where(ne(x, x), y, where(ne(y, y), x, pick(x, y)))
+
+    return apply
 
 
 def _type_named(dtype: Any) -> DType | None:
@@ -273,6 +317,17 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "log10": lambda x: mul(log2(x), x.trace.const(math.log10(2))),
     "log1p": log1p,
     "tanh": tanh,
+    "sinh": lambda x: mul(sub(expm1(x), expm1(neg(x))), x.trace.const(0.5)),
+    "cosh": lambda x: mul(add(exp(x), exp(neg(x))), x.trace.const(0.5)),
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "logaddexp": _on_floats(_logaddexp),
+    "hypot": _on_floats(lambda x, y: sqrt(add(mul(x, x), mul(y, y)))),
+    "float_power": _on_floats(power),
+    "signbit": _signbit,
+    "copysign": _on_floats(_copysign),
+    "fmin": _past_nan(minimum),
+    "fmax": _past_nan(maximum),
     "sigmoid special_expit": lambda x: _reciprocal(add(exp(neg(x)), x.trace.const(1.0))),
     "softplus": lambda x: add(_relu(x), log1p(exp(neg(absolute(x))))),
     "sqrt": sqrt,

@@ -75,7 +75,9 @@ class _Entry:
                 sizes[axis] = int(arrays[starts][b + 1] - arrays[starts][b])
         if "kv_lengths" in arrays:
             sizes[op.names.key or ""] = int(arrays["kv_lengths"][b])
-        self.rows, self.keys = (int(np.prod([sizes[x] for x in role])) for role in op.roles[1:3])
+        self.rows, self.keys = (
+            int(np.prod([sizes[x] for x in role])) for role in (op.roles.query, op.roles.key)
+        )
         self._offset = arrays["q_offsets"][b] if "q_offsets" in arrays else call.scalars["q_offset"]
         if call.scalars["from_end"]:
             self._offset = sizes.get(op.names.key or "", 1) - sizes.get(op.names.query or "", 1)

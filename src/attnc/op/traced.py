@@ -17,6 +17,7 @@ from attnc.op.arrays import View, is_torch, view_of
 from attnc.op.formula import SMALL, Formula, Kind, Term
 
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # each converts to the next
+_DEEPEST = 150  # the compiler recurses along a chain
 _OPERAND_NAMES = ("condition", "input", "other", "exponent")  # as torch has them, in order
 
 
@@ -31,12 +32,14 @@ def kind_of(dtype: DType) -> Kind:
 class Trace:
     """The terms recorded so far, and the numbers and arrays that they refer to."""
 
-    def __init__(self, float_type: DType, *, torch: bool) -> None:
+    def __init__(self, float_type: DType, *, torch: bool, idle: bool = False) -> None:
         self.terms: list[Term] = []
         self.numbers: dict[str, float] = {}
         self.tables: list[View] = []
         self.float_type = float_type
         self.torch = torch
+        self.idle = idle  # there are no queries, so the mod's values will not be used
+        self._depths: list[int] = []
 
     def add(
         self,
@@ -45,7 +48,14 @@ class Trace:
         inputs: Iterable[Traced] = (),
         detail: str | float | None = None,
     ) -> Traced:
-        self.terms.append(Term(name, kind, tuple([x.position for x in inputs]), detail))
+        positions = tuple([x.position for x in inputs])
+        self._depths.append(1 + max([self._depths[x] for x in positions], default=0))
+        if self._depths[-1] > _DEEPEST:
+            raise Untraceable(
+                f"it chains more than {_DEEPEST} operations; work the values out beforehand and "
+                "look them up in a table"
+            )
+        self.terms.append(Term(name, kind, positions, detail))
         return Traced(self, len(self.terms) - 1, kind)
 
     def const(self, number: float) -> Traced:
@@ -69,6 +79,8 @@ class Trace:
 
     def look_up(self, view: View, indices: Sequence[Any]) -> Traced:
         places = [self.lift(index) for index in indices]
+        if view.empty and self.idle:
+            view = view_of("a stand-in", np.zeros([1] * len(view.shape), view.dtype.numpy))
         _check_look_up(view, [place.kind for place in places])
         slot = next((i for i, known in enumerate(self.tables) if known.owner is view.owner), None)
         if slot is None:
@@ -118,13 +130,19 @@ def _number_in(value: Any) -> float:
 class Table:
     """An array that a mod may index with traced values. Made by `attnc.table`."""
 
-    def __init__(self, view: View, chosen: tuple[Any, ...] = ()) -> None:
-        self.view = view
+    def __init__(self, array: Any, chosen: tuple[Any, ...] = ()) -> None:
+        self.array = array
         self.chosen = chosen  # for each dimension so far: its index, or None while it is open
 
     @property
+    def view(self) -> View:
+        """Never kept, since a tensor's memory may be replaced between calls."""
+        return view_of("an array that it captures", self.array)
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.view.shape[dim] for dim in self._open_dims())
+        whole = self.view.shape
+        return tuple(whole[dim] for dim in self._open_dims())
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -139,7 +157,7 @@ class Table:
         )
 
     def _open_dims(self) -> list[int]:
-        dims = range(len(self.view.shape))
+        dims = range(len(self.chosen or self.view.shape))
         return [dim for dim in dims if not self.chosen or self.chosen[dim] is None]
 
     def __getitem__(self, key: Any) -> Any:
@@ -155,7 +173,7 @@ class Table:
                 raise Untraceable("it slices a table; slice the array before the mod runs")
             chosen[dim] = None if isinstance(index, slice) else index
         if any(index is None for index in chosen):
-            return Table(self.view, tuple(chosen))
+            return Table(self.array, tuple(chosen))
         traced = next((index for index in chosen if isinstance(index, Traced)), None)
         if traced is not None:
             return traced.trace.look_up(self.view, chosen)
@@ -236,7 +254,7 @@ class Traced:
     ) -> Any:
         name = function.__name__
         if name == "__getitem__":
-            return Table(view_of("an array that it captures", args[0]))[args[1]]
+            return Table(args[0])[args[1]]
         is_method = getattr(function, "__qualname__", "").startswith("TensorBase.")
         return _function(name, "method" if is_method else "")(*args, **kwargs or {})
 

@@ -21,7 +21,9 @@ def table(array: Any) -> Table:
     if isinstance(array, Table):
         return array
     name = "The argument of attnc.table"
-    return Table(view_of(name, from_list(name, array) if isinstance(array, LISTS) else array))
+    array = from_list(name, array) if isinstance(array, LISTS) else array
+    view_of(name, array)  # refuses what is not an array
+    return Table(array)
 
 
 def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
