@@ -133,3 +133,9 @@ def test_dumping_writes_one_numbered_file_per_stage(rng, compiles, tmp_path, mon
     monkeypatch.setenv("ATTNC_DUMP", str(files[0]))
     with pytest.raises(attnc.InputError, match="ATTNC_DUMP"):
         attnc.attention(*arrays, return_lse=True)
+
+
+def test_heads_that_do_not_fill_the_compiled_group_are_refused():
+    q, k = np.ones((4, 3, 8), np.float32), np.ones((1, 3, 8), np.float32)
+    with pytest.raises(attnc.InputError, match="groups of 4"):
+        attnc.compile(attnc.describe(q, k, k))(q[:1], k, k)

@@ -122,3 +122,12 @@ def test_k_and_v_without_the_head_axis(rng):
 def test_leading_axes_broadcast(rng, leading):
     q, k, v = (normal(rng, (*x, n, 16)) for x, n in zip(leading, (19, 30, 30), strict=True))
     check(q, k, v, oracle=plain)
+
+
+@pytest.mark.parametrize("layout", ["bhmd,bhkd,bhkn->bhmn", "xhid,xhjd,xhjv->xhiv"])
+def test_a_mask_without_letters_is_batch_heads_queries_keys_whatever_the_letters(layout):
+    random = np.random.default_rng(0)
+    q, k, v = random.standard_normal((3, 4, 4, 4, 4))
+    mask = random.standard_normal((4, 4, 4, 4))
+    result = attnc.attention(q, k, v, mask=mask, layout=layout)
+    np.testing.assert_allclose(result, attnc.reference(q, k, v, mask=mask), atol=1e-13)

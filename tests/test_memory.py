@@ -113,3 +113,15 @@ def test_a_call_keeps_none_of_its_arrays_alive(rng):
     del arrays
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+def test_a_wide_page_table_costs_no_workspace():
+    q, pages = np.ones((64, 32, 4, 128), np.float32), np.ones((1, 8, 16, 128), np.float32)
+    table = np.zeros((64, 8192), np.int32)
+    attnc.paged_attention(q, pages, pages, table[:, :2], [20] * 64)
+    tracemalloc.start()
+    result = attnc.paged_attention(q, pages, pages, table, [20] * 64)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (result == 1).all()
+    assert peak_bytes < 32 << 20

@@ -19,7 +19,7 @@ def scalars_of(call: Call) -> dict[str, float]:
 def _nanoseconds(call: Call) -> float:
     """On one thread, to within a small factor: arithmetic or reading, whichever is slower."""
     op = call.op
-    entries, rows, keys = map(call.count, op.roles[:3])
+    entries, rows, keys = map(call.count, (op.roles.batch, op.roles.query, op.roles.key))
     elements = entries * (keys + 8) * (op.head_dim + op.value_dim + 16)
     return elements * max(rows / 40, op.k.dtype.size_bytes / 20)
 

@@ -39,7 +39,7 @@ class Mods(NamedTuple):
 def trace_mods(options: Options, q: View) -> Mods:
     if options.score_mod is None and options.mask_mod is None:
         return Mods()
-    trace = Trace(F64 if q.dtype is F64 else F32, torch=is_torch(q.owner))
+    trace = Trace(F64 if q.dtype is F64 else F32, torch=is_torch(q.owner), idle=q.empty)
     mods = {"score_mod": options.score_mod, "mask_mod": options.mask_mod}
     score, mask = (None if f is None else trace_mod(trace, name, f) for name, f in mods.items())
     return Mods(score, mask, trace.numbers, tuple(trace.tables))
@@ -170,7 +170,7 @@ def _positions(
         offsets = per_entry("q_offset", integers("q_offset", offset), batch, "batch entry")
         arrays["q_offsets"] = offsets
         farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
-    offset = offset if type(offset) is int else 0
+    offset = max(-(2**62), min(offset, 2**62)) if type(offset) is int else 0
     left, right = math.inf, math.inf
     if options.window is not None:
         left, right = map(window_side, pair("window", options.window, "(left, right)"))

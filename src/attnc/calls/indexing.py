@@ -56,6 +56,8 @@ def index_arrays(
         arrays["kv_lengths"] = _lengths(op, options.kv_lengths, sizes, arrays.get("kv_starts"))
     if PAGE in op.indirect:
         _check_pages(arrays["page_table"], arrays["kv_lengths"], sizes)
+        if mask_keys is None:  # a wide table must not cost work or workspace
+            sizes["k"] = int(arrays["kv_lengths"].max(initial=0))
     return arrays
 
 

@@ -85,8 +85,10 @@ def _spelled(layout: object, *, has_mask: bool) -> tuple[dict[str, list[str]], N
     names = Names(("b",) * ("b" in out), ("h",) * ("h" in out), "q", "k")
     roles = infer_roles(tuple(q), tuple(k), tuple(v), tuple(out), names)
     if mask is None:  # as without a layout: [..., heads, queries, keys]
-        mask = sorted(roles.batch + roles.query, key="bhq".find)
-        mask += sorted(roles.key, key="k".find)
+        mask = sorted(roles.batch, key=lambda axis: axis == "h")
+        rows = sorted(roles.query, key=out.find)
+        mask += sorted(rows, key=lambda axis: (axis != "h", axis == "q"))
+        mask += sorted(roles.key, key=lambda axis: axis == "k")
     names = names._replace(
         head=names.head if "h" in roles.batch + roles.query else (),
         query="q" if "q" in roles.query else None,

@@ -91,7 +91,10 @@ def integers(name: str, value: Any) -> NDArray[np.int64]:
 
 
 def pair(name: str, value: Any, meaning: str) -> tuple[Any, Any]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    is_pair = (
+        len(value) == 2 if isinstance(value, tuple | list) else getattr(value, "shape", ()) == (2,)
+    )
+    if not is_pair:
         raise InputError(f"{name} is {value!r}; give a pair, {meaning}.")
     return value[0], value[1]
 
@@ -103,4 +106,4 @@ def window_side(value: Any) -> float:
         raise InputError(
             f"A side of window is {value!r}; give a count from 0, or None for no bound."
         )
-    return int(value)
+    return min(int(value), 2**64)

@@ -48,21 +48,21 @@ def prepare(views: Mapping[str, View], options: Options) -> Call:
     fixed = (*roles.head_dim, *roles.value_dim, SLOT, *[GROUP] * (maps.group != 1))
     queries = math.prod([sizes.get(axis, FEW_ROWS + 1) for axis in roles.query if axis != GROUP])
     op = _op(
-        operands["q"],
-        operands["k"],
-        operands["v"],
-        operands.get("out", dense)._replace(dtype=result_type),
-        tuple([(axis, sizes[axis]) for axis in fixed if axis in sizes]),
-        operands.get("mask"),
-        maps.names,
-        maps.broadcasts,
-        flag("return_lse", options.return_lse),
-        options.band,
-        options.softcap is not None,
-        mods.score_mod,
-        mods.mask_mod,
-        mods.table_types,
-        regime_for(queries, maps.group),
+        q=operands["q"],
+        k=operands["k"],
+        v=operands["v"],
+        out=operands.get("out", dense)._replace(dtype=result_type),
+        sizes=tuple([(axis, sizes[axis]) for axis in fixed if axis in sizes]),
+        mask=operands.get("mask"),
+        names=maps.names,
+        broadcasts=maps.broadcasts,
+        lse=flag("return_lse", options.return_lse),
+        band=options.band,
+        softcap=options.softcap is not None,
+        score_mod=mods.score_mod,
+        mask_mod=mods.mask_mod,
+        tables=mods.table_types,
+        regime=regime_for(queries, maps.group),
     )
     return bind(op, views, options, mods)
 
@@ -140,4 +140,6 @@ def _operand(name: str, dims: Dims, view: View, sizes: Mapping[str, int]) -> Ope
         trivial = dim == last and (lengths[dim] < 2 or view.empty)
         if trivial or view.strides_bytes[dim] == view.dtype.size_bytes:
             return Operand(view.dtype, dims, dim)
-    return Operand(view.dtype, dims)
+    # A transposed cache that holds one key needs the kernel that it will need with two.
+    lone_key = ("k",) in dims and lengths[dims.index(("k",))] == 1
+    return Operand(view.dtype, dims, dims.index(("k",)) if lone_key else None)

@@ -36,6 +36,11 @@ def read_sizes(
         for dim, size in zip(dims[name], views[name].shape, strict=True):
             if not dim or (GROUP in dim and group == 0):
                 continue
+            if GROUP in dim and size % group:
+                raise InputError(
+                    f"{name} has {size} heads, but the kernel was compiled for groups of {group}; "
+                    "describe and compile the op for these arrays."
+                )
             axis, length = dim[0], size // group if GROUP in dim else size
             if axis not in sizes or (axis in flexible and sizes[axis] == 1):
                 sizes[axis], source[axis] = length, name
