@@ -17,6 +17,7 @@ from attnc.targets.cpu import Cpu
 _MOST_SPLITS = 64
 _SHORTEST_SPLIT = 2048
 _STREAMED_TILE_BYTES = 16 << 10
+_COMPACT_BYTES = 512
 _TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
 
 
@@ -56,9 +57,23 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
         row_step = panel if shrinks else None
         tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
         if across:
-            # V is read by columns, and at many strides a column falls into a few sets of L1.
-            yield replace(tiling, stage_values=True, stage_keys=PAGE in op.indirect)
+            yield _staged(op, tiling)
         yield tiling
+
+
+def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
+    """V is read by columns, and at many strides a column falls into a few sets of L1.
+
+    Copying it costs a tall tile little. Where keys are hidden, tiles are short, and it is worth
+    a second version of the product to avoid the copy when the stride allows.
+    """
+    may_avoid = op.hides_keys and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
+    return replace(
+        tiling,
+        stage_keys=PAGE in op.indirect,
+        stage_values=True,
+        compact_bytes=_COMPACT_BYTES if may_avoid else None,
+    )
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
@@ -78,7 +93,7 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
         return 2 * time if op.regime == "many" else time
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
-    if op.mask_mod or (op.mask and set(op.mask.axes) & set(op.roles.query)):
+    if op.hides_by_row:
         # A tile works on every key that any of its rows sees.
         time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / _TYPICAL_VISIBLE_KEYS
     elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from attnc.algorithm import softmax
 from attnc.algorithm.problem import Entry, Problem, unravel
-from attnc.algorithm.scores import Run, piece_of, run_of
+from attnc.algorithm.scores import Run, piece_of, run_of, stages_values
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.survey import Survey, is_worth_a_survey
 from attnc.algorithm.sweep import sweep
@@ -25,7 +25,8 @@ from attnc.op.schedule import Tiling
 
 _ITEMS_PER_THREAD = 4
 _BAND_KEYS_PER_QUERY = 16
-_FEWEST_BAND_ROWS = 48  # with fewer, copying K and V costs more than is saved
+_FEWEST_ROWS = 32
+_FEWEST_STAGING_ROWS = 48  # with fewer, copying K and V costs more than is saved
 
 
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
@@ -84,14 +85,17 @@ class _Forward:
         return ops.clamp(even, tiling.row_step, tiling.query_tile)
 
     def _tallest_tile(self) -> Value:
-        """A tile works on every key that any of its rows sees, so a narrow band wants few rows."""
-        problem, op = self._problem, self._op
-        if not op.band:
-            return ops.const(self._tiling.query_tile)
-        width = problem.scalar("left") + problem.scalar("right")
-        queries = ops.minimum(width, problem.size(op.names.key)) // _BAND_KEYS_PER_QUERY
-        rows = queries * problem.per_position(op.roles.query, op.names.query)
-        return ops.clamp(rows, _FEWEST_BAND_ROWS, self._tiling.query_tile)
+        """A tile works on every key that any of its rows sees, so few keys want few rows."""
+        problem, op, tiling = self._problem, self._op, self._tiling
+        queries = ops.const(0)
+        if op.band and not op.hides_by_row:
+            width = problem.scalar("left") + problem.scalar("right")
+            queries = ops.minimum(width, problem.size(op.names.key)) // _BAND_KEYS_PER_QUERY
+        elif not op.hides_by_row:
+            return ops.const(tiling.query_tile)
+        fewest = ops.where(stages_values(problem, tiling), _FEWEST_STAGING_ROWS, _FEWEST_ROWS)
+        per_query = problem.per_position(op.roles.query, op.names.query)
+        return ops.clamp(ops.maximum(queries, _FEWEST_ROWS) * per_query, fewest, tiling.query_tile)
 
     def _with_tile(self, tile: Value, body: Callable[[_Tile], None]) -> None:
         tiling = self._tiling

@@ -11,9 +11,10 @@ from math import inf
 from typing import NamedTuple
 
 from attnc.algorithm.mods import apply_formula, narrowed
-from attnc.algorithm.problem import Coordinates, Entry
+from attnc.algorithm.problem import Coordinates, Entry, Problem
+from attnc.algorithm.softmax import Values
 from attnc.ir import ops
-from attnc.ir.dtypes import I8, I32
+from attnc.ir.dtypes import BOOL, I8, I32
 from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Formula, Term
@@ -56,6 +57,14 @@ def mask_keeps(entry: Entry, rows: Run, keys: Run) -> Value:
     return mask.ne(-inf if mask.dtype.is_float else 0)
 
 
+def stages_values(problem: Problem, tiling: Tiling) -> Value:
+    """Whether V is copied before use. For some tilings that hangs on how far apart its keys lie."""
+    if tiling.compact_bytes is None:
+        return ops.const(tiling.stage_values, BOOL)
+    dim = problem.op.v.dims.index(problem.op.roles.key)
+    return abs(ops.stride(problem.tensors["v"], dim)) > tiling.compact_bytes
+
+
 class Scorer:
     def __init__(self, entry: Entry, rows: Run, tiling: Tiling) -> None:
         self._entry, self._problem, self._op = entry, entry.problem, entry.problem.op
@@ -94,8 +103,12 @@ class Scorer:
         visible: Value = functools.reduce(operator.and_, conditions)
         return visible
 
-    def values(self, keys: Run, columns: Run) -> Value:
-        return self._stream("v", keys, columns, stage=self._tiling.stage_values)
+    def values(self, keys: Run, columns: Run) -> Values:
+        tile = self._stream("v", keys, columns)
+        staged = stages_values(self._problem, self._tiling)
+        if staged.constant:  # then one copy serves every use
+            return Values(ops.keep(tile).named("v"), ops.const(False, BOOL))
+        return Values(tile, staged)
 
     def _queries(self, start: Value) -> tuple[Run, Value]:
         dims = piece_of(self._entry, "head_dim", self._tiling.head_tile, start)
@@ -104,7 +117,8 @@ class Scorer:
 
     def _dot_products(self, keys: Run) -> Value:
         def part(dims: Run, q: Value) -> Value:
-            k = self._stream("k", keys, dims, stage=self._tiling.stage_keys)
+            k = self._stream("k", keys, dims)
+            k = ops.keep(k).named("k") if self._tiling.stage_keys else k
             return ops.contract(q, k, dims.axis).named("scores")
 
         if self._whole:
@@ -120,14 +134,13 @@ class Scorer:
         )
         return total.named("scores")
 
-    def _stream(self, name: str, keys: Run, dims: Run, *, stage: bool) -> Value:
+    def _stream(self, name: str, keys: Run, dims: Run) -> Value:
         later = keys.flat + self._tiling.key_tile
         if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
             later = ops.minimum(later, self._entry.keys - 1)
         upcoming = self._problem.coordinates(self._op.roles.key, later)
         tile = self._entry.load(name, {**keys.at, **dims.at}, upcoming).to(self._op.sum_type)
-        tile = ops.broadcast(tile, (keys.axis, dims.axis))
-        return (ops.keep(tile) if stage else tile).named(name)
+        return ops.broadcast(tile, (keys.axis, dims.axis)).named(name)
 
     def _coordinate(self, name: object, keys: Run) -> Value:
         names, at = self._op.names, {**self._entry.at, **self._rows.at, **keys.at}

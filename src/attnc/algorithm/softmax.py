@@ -24,6 +24,7 @@ from attnc.ir.ops import (
     exp_nonpositive,
     fma,
     full,
+    keep,
     log,
     maximum,
     reduce,
@@ -37,6 +38,11 @@ class Softmax(NamedTuple):
     weighted: Value
 
 
+class Values(NamedTuple):
+    tile: Value
+    staged: Value  # whether the product should copy the tile into fast memory; it changes no result
+
+
 def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
     return Softmax(full((row,), -inf, dtype), full((row,), 0, dtype), full((row, column), 0, dtype))
 
@@ -46,7 +52,7 @@ def single(logit: Value, value: Value) -> Softmax:
     return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
 
 
-def absorb(state: Softmax, scores: Value, values: Value, key: Axis, some_hidden: Value) -> Softmax:
+def absorb(state: Softmax, scores: Value, values: Values, key: Axis, some_hidden: Value) -> Softmax:
     """Fold in one tile of keys."""
     peak = maximum(reduce("max", scores, key), state.peak).named("peak")
     shift = _shift(peak)
@@ -80,17 +86,22 @@ def _shift(peak: Value) -> Value:
     return where(peak.eq(-inf), 0, peak).named("shift")
 
 
-def _weigh(weights: Value, values: Value, key: Axis, scores: Value, some_hidden: Value) -> Value:
+def _weigh(weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value) -> Value:
     """sum(weights * values). A hidden key weighs zero, but zero times NaN is NaN.
 
     That is rare, so the quick product comes first and is redone only if it holds a NaN.
     """
-    product = contract(weights, values, key).named("product")
+    tile, staged = values
+    (product,) = branch(
+        staged,
+        lambda: [contract(weights, keep(tile).named("v"), key).named("product")],
+        lambda: [contract(weights, tile, key).named("product")],
+    )
     (spoiled,) = branch(
         some_hidden,
         lambda: [reduce("or", product.ne(product), *reversed(product.axes))],
         lambda: [const(False, BOOL)],
     )
     return branch(
-        spoiled, lambda: [contract(weights, values, key, only=scores.ne(-inf))], lambda: [product]
+        spoiled, lambda: [contract(weights, tile, key, only=scores.ne(-inf))], lambda: [product]
     )[0]

@@ -153,6 +153,11 @@ class AttentionOp:
     def hides_keys(self) -> bool:
         return bool(self.band or self.mask or self.mask_mod)
 
+    @property
+    def hides_by_row(self) -> bool:
+        """Whether something other than a band may give each row its own keys."""
+        return bool(self.mask_mod or (self.mask and set(self.mask.axes) & set(self.roles.query)))
+
     def _check_maps(self) -> None:
         roles = self.roles
         for name, operand in self.operands.items():

@@ -70,6 +70,7 @@ class Tiling:
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
+    compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
