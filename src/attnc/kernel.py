@@ -1,58 +1,35 @@
-"""The compiler's own face: describe an op, compile it, and call the kernel."""
+"""The compiler's own face: describe an op or read one, compile it, and call or save the kernel."""
 
 from __future__ import annotations
 
 import copy
 import operator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnc.calls.bind import bind, trace_mods, views_of
+from attnc.calls.bind import trace_mods, views_of
 from attnc.calls.options import Options, flag
 from attnc.calls.prepare import prepare
 from attnc.compiled import Compiled, compiled_op
-from attnc.errors import InputError, UnsupportedError
+from attnc.description import Description
+from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.execute import Ready
-from attnc.op.attention_op import INDIRECT, AttentionOp
+from attnc.op.call import Call
 from attnc.op.schedule import Schedule
 from attnc.targets import find_target
+from attnc.targets.cpu import Cpu
 
-_COMPILED_IN = ("layout", "return_lse", "schedule", "target")
-
-
-@dataclass(frozen=True, repr=False)
-class Description:
-    """What `describe` gives: an op, with the sizes and options that it was described with."""
-
-    op: AttentionOp
-    sizes: dict[str, int]
-    options: Options
-    name: str = "attention"
-
-    def __repr__(self) -> str:
-        operands = (
-            f"{name}: {dtype}[{', '.join('*'.join(dim) or '1' for dim in dims)}]"
-            for name, (dtype, dims, _) in self.op.operands.items()
-        )
-        return f"<AttentionOp {self.name} {' '.join(operands)}>"
-
-    def with_static_lengths(self) -> Description:
-        # What an index array says is not known until the call.
-        looked_up = {*INDIRECT, *(INDIRECT[dim][-1] for dim in self.op.indirect)}
-        used = {axis for role in self.op.roles for axis in role} - looked_up
-        sizes = {axis: size for axis, size in self.sizes.items() if axis in used}
-        return replace(
-            self, op=replace(self.op, sizes=tuple((dict(self.op.sizes) | sizes).items()))
-        )
+_NO_SCHEDULE = Schedule()
 
 
 def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     """The op that `attention` would compile for these arguments. Pass it to `compile`."""
     given = Options().updated(options)
-    call = prepare(views_of(q, k, v, given), given)
-    return Description(call.op, call.sizes, given._replace(mask=None, out=None))
+    views = views_of(q, k, v, given)
+    call, mods = prepare(views, given), trace_mods(given, views["q"])
+    return Description(call.op, call.sizes, given._replace(mask=None, out=None), captured=mods)
 
 
 def checked_schedule(schedule: object) -> Schedule:
@@ -61,7 +38,12 @@ def checked_schedule(schedule: object) -> Schedule:
     return schedule or _NO_SCHEDULE
 
 
-_NO_SCHEDULE = Schedule()
+class Request(NamedTuple):
+    """All that shapes a kernel's code, other than its op."""
+
+    schedule: Schedule
+    target: Cpu
+    limit_bytes: int
 
 
 def compile(
@@ -74,7 +56,10 @@ def compile(
 ) -> Kernel:
     """Compile `op`. `memory_limit` is the scratch memory of one thread, in bytes."""
     if not isinstance(op, Description):
-        raise InputError(f"op is a {type(op).__name__}; pass what attnc.describe() returns.")
+        raise InputError(
+            f"op is a {type(op).__name__}; pass what attnc.describe() returns, "
+            "or one of the ops from attnc.read_mlir()."
+        )
     machine = find_target(target)
     if flag("emulate", emulate):
         raise UnsupportedError(
@@ -84,16 +69,51 @@ def compile(
     if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or not 0 < limit < 2**40:
         raise InputError(f"memory_limit is {limit!r}; give a positive number of bytes.")
     op = op.with_static_lengths() if flag("static", static) else op
-    tiles = checked_schedule(op.options.schedule if schedule is None else schedule)
-    return Kernel(op, compiled_op(op.op, tiles, machine, operator.index(limit)))
+    given = op.options.schedule if schedule is None else schedule
+    request = Request(checked_schedule(given), machine, operator.index(limit))
+    notes: list[str] = []
+    if op.advice and given is None:
+        request, notes = _advised(op, request)
+    elif op.advice:
+        notes = [f"The schedule that was asked for replaces the file's, {op.advice.schedule}."]
+    return Kernel(replace(op, notes=(*op.notes, *notes)), compiled_op(op.op, *request), request)
+
+
+def _advised(op: Description, request: Request) -> tuple[Request, list[str]]:
+    """Keep as much of a file's schedule as suits the target. None of it can change the result."""
+    assert op.advice
+    wanted = op.advice.schedule
+    if op.advice.for_gpu:
+        return request, [
+            f"The file's schedule, {wanted}, is sized for a GPU workgroup, so the tiles were "
+            f"chosen anew for {request.target.name}. Pass it as the schedule to insist on it."
+        ]
+    kept, notes = wanted, [f"The schedule follows the file: {wanted}."]
+    for name in ("head_tile", "value_tile", "key_tile", "query_tile"):
+        if getattr(kept, name) is None:
+            continue
+        try:
+            compiled_op(op.op, *request._replace(schedule=kept))
+            break
+        except ScheduleError:
+            kept = replace(kept, **{name: None})
+            notes = [
+                f"The file's schedule, {wanted}, does not fit in {request.limit_bytes:,} bytes; "
+                + (f"only {kept} was kept." if str(kept) else "the tiles were chosen anew.")
+            ]
+    return request._replace(schedule=kept), notes
 
 
 class Kernel:
     """Compiled attention. It serves any lengths, batch size and head count."""
 
-    def __init__(self, description: Description, compiled: Compiled) -> None:
+    def __init__(
+        self, description: Description, compiled: Compiled, request: Request | None
+    ) -> None:
+        """A kernel that was loaded has no request, and never compiles anything."""
         self._description = description
         self._compiled = compiled
+        self._request = request
 
     def __repr__(self) -> str:
         return f"<Kernel {self._description.name} for {self._compiled.target.name}>"
@@ -101,30 +121,31 @@ class Kernel:
     @property
     def report(self) -> dict[str, Any]:
         """The schedule, the buffers and the notes, as `attnc explain --json` prints them."""
-        op = self._description.op
-        roles = {role: list(axes) for role, axes in op.roles._asdict().items()}
+        described, report = self._description, copy.deepcopy(self._compiled.report)
         return {
-            "name": self._description.name,
-            "axes": roles,
-            **copy.deepcopy(self._compiled.report),
+            "name": described.name,
+            "axes": {role: list(axes) for role, axes in described.op.roles._asdict().items()},
+            "sizes": {
+                axis: None if axis in described.dynamic else described.sizes[axis]
+                for role in described.op.roles
+                for axis in role
+            },
+            "arguments": [{"name": x.name, "type": str(x)} for x in described.arguments],
+            "file_schedule": asdict(described.advice.schedule) if described.advice else None,
+            **report,
+            "notes": [*described.notes, *report["notes"]],
         }
 
-    def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, **run_time: Any) -> Any:
-        """Options that are left out keep the values that `describe` was given."""
-        op, described = self._description.op, self._description.options
-        options = described.updated({**run_time, "mask": mask})
-        for name in _COMPILED_IN:
-            if name in run_time and run_time[name] != getattr(described, name):
-                raise InputError(f"{name} is compiled into the kernel; give it to describe().")
-        views = views_of(q, k, v, options)
-        mods = trace_mods(options, views["q"])
-        if (mods.score_mod, mods.mask_mod, mods.table_types) != (
-            op.score_mod,
-            op.mask_mod,
-            op.tables,
-        ):
-            raise InputError(
-                "The mods no longer have the structure that was compiled; compile anew."
-            )
-        call = bind(op, views, options, mods)
-        return Ready(call, [(call, self._compiled)]).run_once(call.tensors)
+    def __call__(self, *arguments: Any, **run_time: Any) -> Any:
+        """Takes `q, k, v, mask=None`, or for an op from MLIR the arguments in its report.
+
+        Options that are left out keep the values that `describe` was given.
+        """
+        call, finish = self._description.bind(arguments, run_time, refit=bool(self._request))
+        return finish(self._run(call))
+
+    def _run(self, call: Call) -> Any:
+        compiled = self._compiled
+        if self._request and call.op is not self._description.op:
+            compiled = compiled_op(call.op, *self._request)
+        return Ready(call, [(call, compiled)]).run_once(call.tensors)

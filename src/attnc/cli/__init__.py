@@ -1,1 +1,27 @@
 """The `attnc` command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from attnc.errors import Error
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 when done, 1 if a result did not match, and 2 for bad input or no device."""
+    from attnc.cli.commands import app
+    from attnc.cli.iree_flags import translated
+    from attnc.cli.terminal import tell
+
+    try:
+        app(translated(sys.argv[1:] if arguments is None else arguments), prog_name="attnc")
+    except Error as error:
+        tell(f"error: {error}")
+        sys.exit(2)
+    except MemoryError as error:
+        tell(f"error: Out of memory; use smaller sizes. {error}")
+        sys.exit(2)
+    except BrokenPipeError:  # the reader has seen enough, and the last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

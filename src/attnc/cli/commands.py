@@ -1,0 +1,223 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import time
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from attnc import __version__
+from attnc.cli import bench as timing
+from attnc.cli.check import against_expected, against_reference
+from attnc.cli.explain import headline, show_page, stage_text
+from attnc.cli.source import Job, Settings, jobs, only_job
+from attnc.cli.tensors import formatted, parse_tensor, type_of, write_tensor
+from attnc.cli.terminal import duration, show, show_table, tell
+from attnc.errors import DeviceError, InputError
+from attnc.ir.dtypes import F32
+from attnc.kernel import Kernel
+from attnc.op.arrays import element_type
+from attnc.pipeline import STAGES
+from attnc.runtime.jit import check_runs_here
+from attnc.targets import CPU_NAMES, find_target
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _flag(name: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, help=text, metavar=metavar, show_default=False)
+
+
+_SOURCE = (
+    "An MLIR file, - for standard input, a saved kernel's folder, or a shape such as "
+    "20x4096x64xf16 or 4x32x1x128xf16,4x8x4096x128xf16 (Q, then K and V)."
+)
+Inputs = Annotated[
+    list[str] | None,
+    _flag("--input", "One per argument: 2x3xf16=0.5 or @a.npy. Otherwise seeded random.", "X"),
+]
+Json = Annotated[bool, _flag("--json", "Print a list with one record per op.")]
+
+
+def _common(
+    source: Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")],
+    target: Annotated[str | None, _flag("--target", "See `attnc targets`.", "NAME")] = None,
+    schedule: Annotated[
+        str | None, _flag("--schedule", "As query_tile=64,key_tile=32; never adapted.", "TILES")
+    ] = None,
+    memory_limit: Annotated[
+        int | None, _flag("--memory-limit", "Scratch memory per thread.", "BYTES")
+    ] = None,
+    scale: Annotated[float | None, _flag("--scale", "Replaces the op's scale.", "X")] = None,
+    causal: Annotated[bool, _flag("--causal", "Hide the keys after each query.")] = False,
+    function: Annotated[str | None, _flag("--function", "Only this function.", "NAME")] = None,
+    op: Annotated[int | None, _flag("--op", "Only this op, counting from 0.", "N")] = None,
+    dims: Annotated[
+        str | None, _flag("--dims", "Dynamic sizes, as query=1024,key=4096.", "SIZES")
+    ] = None,
+) -> None:
+    """The flags that become `Settings`."""
+
+
+def _command(body: Callable[..., None]) -> Callable[..., None]:
+    """Register `body`, whose first parameter stands for all the common flags."""
+
+    def command(**flags: Any) -> None:
+        body(Settings(**{each.name: flags.pop(each.name) for each in fields(Settings)}), **flags)
+
+    source, *common = inspect.signature(_common, eval_str=True).parameters.values()
+    _, *own = inspect.signature(body, eval_str=True).parameters.values()
+    parameters = [x.replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in (source, *own, *common)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    app.command(body.__name__, help=body.__doc__)(command)
+    return body
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        show(f"attnc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Compile, run, check and explain attention kernels."""
+
+
+def _compiled(job: Job, *, emulate: bool = False) -> Kernel:
+    """And say what was assumed or left out, since that may change what a result means."""
+    kernel = job.compile(emulate=emulate)
+    for note in kernel._description.notes:
+        tell(f"note: {note}")
+    return kernel
+
+
+@_command
+def run(
+    settings: Settings,
+    inputs: Inputs = None,
+    outputs: Annotated[
+        list[str] | None, _flag("--output", "One per result: @o.npy, @o.bin or -.", "@FILE")
+    ] = None,
+    expected: Annotated[
+        list[str] | None, _flag("--expected_output", "One per result, written as an input.", "X")
+    ] = None,
+    check: Annotated[bool, _flag("--check", "Compare with the float64 reference.")] = False,
+    emulate: Annotated[bool, _flag("--emulate", "Run a GPU kernel's lanes on the CPU.")] = False,
+    f16: Annotated[float | None, typer.Option("--expected_f16_threshold", hidden=True)] = None,
+    bf16: Annotated[float | None, typer.Option("--expected_bf16_threshold", hidden=True)] = None,
+    f32: Annotated[float | None, typer.Option("--expected_f32_threshold", hidden=True)] = None,
+    f64: Annotated[float | None, typer.Option("--expected_f64_threshold", hidden=True)] = None,
+) -> None:
+    """Compile an op, run it, and check its result."""
+    outputs, expected = outputs or [], expected or []
+    if wrong := [x for x in outputs if x not in ("", "-") and x[0] not in "@+"]:
+        raise InputError(f"--output={wrong[0]} is not understood; give @o.npy, @o.bin or -.")
+    job, arrays = only_job(settings).with_inputs(inputs or [])
+    started = time.perf_counter()
+    kernel = _compiled(job, emulate=emulate)
+    _ = kernel._compiled.executable
+    ready = time.perf_counter()
+    call, finish = kernel._description.bind(arrays, {}, refit=False)
+    raw = kernel._run(call)
+    results, done = _several(finish(raw)), time.perf_counter()
+    if max(len(outputs), len(expected)) > len(results):
+        raise InputError(
+            f"There are {len(results)} results; give --output and --expected_output at most once "
+            "for each."
+        )
+    verdicts = {}
+    if check:
+        named = dict(zip(call.op.results, _several(raw), strict=True))
+        verdicts["check"] = against_reference(call, named)
+    for position, (text, result) in enumerate(zip(expected, results, strict=False)):
+        if text != "(ignored)":
+            wanted = parse_tensor("--expected_output", text, element_type("out", result.dtype))
+            tolerances = {"f16": f16, "bf16": bf16, "f32": f32, "f64": f64}
+            verdicts[f"result[{position}]"] = against_expected(result, wanted, tolerances)
+    show(headline(kernel), "bold")
+    show(f"  ready in {duration(ready - started)}, ran in {duration(done - ready)}")
+    show(f"  result: {', '.join(map(type_of, results))}")
+    for destination, result in zip(outputs, results, strict=False):
+        write_tensor(destination, result)
+    if inputs and not (outputs or verdicts):
+        print("\n".join(map(formatted, results)))
+    for name, (passed, text) in verdicts.items():
+        show(f"  {name} {'passed' if passed else 'FAILED'}: {text}", "green" if passed else "red")
+    if not all(verdict.passed for verdict in verdicts.values()):
+        raise typer.Exit(1)
+
+
+def _several(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+@_command
+def explain(
+    settings: Settings,
+    as_json: Json = False,
+    stage: Annotated[
+        str | None, _flag("--stage", f"Print the IR at one of {', '.join(STAGES)}.", "NAME")
+    ] = None,
+) -> None:
+    """Show the axes, the schedule and why it won, and the buffers against the limit."""
+    if stage is not None and stage not in STAGES:
+        raise InputError(f"There is no stage {stage!r}; choose one of {', '.join(STAGES)}.")
+    kernels = [job.compile() for job in jobs(settings)]
+    if as_json:
+        extras = [{"ir": stage_text(kernel, stage)} if stage else {} for kernel in kernels]
+        print(json.dumps([x.report | y for x, y in zip(kernels, extras, strict=True)], indent=2))
+        return
+    for position, kernel in enumerate(kernels):
+        if len(kernels) > 1:
+            show("\n" * bool(position) + f"--op {position}", "dim")
+        if stage:
+            print(stage_text(kernel, stage), end="")
+        else:
+            show_page(kernel)
+
+
+@_command
+def bench(
+    settings: Settings,
+    inputs: Inputs = None,
+    against: Annotated[
+        str | None, _flag("--against", "Take turns with PyTorch's attention.", "torch")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Time each op."""
+    records = []
+    for found in [only_job(settings)] if inputs else jobs(settings):
+        job, arrays = found.with_inputs(inputs or [])
+        kernel = _compiled(job)
+        records.append(timing.measure(kernel, arrays, against))
+        if not as_json:
+            timing.show_figures(kernel, records[-1])
+    if as_json:
+        print(json.dumps(records, indent=2))
+
+
+@app.command()
+def targets() -> None:
+    """List the targets, and say which of them this machine can run."""
+    rows = []
+    for name in CPU_NAMES:
+        target, runs = find_target(name), "yes"
+        try:
+            check_runs_here(target)
+        except DeviceError:
+            runs = "no, compile only"
+        limit = f"{target.memory_limit_bytes:,}"
+        rows.append([name, f"{target.architecture} {target.model}", target.lanes(F32), limit, runs])
+    show_table(rows, ["target", "processor", "f32 lanes", "memory limit", "runs here"], [2, 3])
