@@ -5,7 +5,7 @@ The names in `__all__` are public. Every submodule is private, and may change in
 
 from attnc.api import attention, paged_attention, reference, varlen_attention
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
-from attnc.kernel import compile, describe
+from attnc.kernel import compile, describe, load, read_mlir
 from attnc.merging import merge
 from attnc.op.schedule import Schedule
 from attnc.op.tracing import table
@@ -23,8 +23,10 @@ __all__ = [
     "attention",
     "compile",
     "describe",
+    "load",
     "merge",
     "paged_attention",
+    "read_mlir",
     "reference",
     "set_num_threads",
     "table",

@@ -6,13 +6,13 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attnc.emit.abi import Signature
-from attnc.emit.machine_code import llvm_lock
+from attnc.emit.abi import ENTRY, Signature
+from attnc.emit.machine_code import llvm_lock, object_code
 from attnc.errors import InputError
 from attnc.ir.dtypes import DType
 from attnc.op.attention_op import AttentionOp
@@ -33,11 +33,12 @@ class Compiled:
     code: bytes
     signature: Signature
     report: dict[str, Any]
+    entry: str = ENTRY
 
     @cached_property
     def executable(self) -> Executable:
         check_runs_here(self.target)
-        return Executable(self.code, self.signature, self.report["memory_bytes"])
+        return Executable(self.code, self.signature, self.report["memory_bytes"], self.entry)
 
 
 @lru_cache(maxsize=1024)
@@ -55,6 +56,18 @@ def compiled_op(op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: i
 
     what = f"attention in {op.q.dtype}, head_dim {op.head_dim}, for {op.regime} queries"
     return _obtain(what, cache.cache_key(target, op, schedule, limit_bytes), target, lower)
+
+
+def compiled_as(
+    entry: str, op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int
+) -> Compiled:
+    """The same code under another symbol."""
+    from attnc.emit.cpu_module import cpu_module
+    from attnc.search import search
+
+    module = cpu_module(search(op, schedule, target, limit_bytes).lowering.lane, target, entry)
+    usual = compiled_op(op, schedule, target, limit_bytes)
+    return replace(usual, code=object_code(module, target), entry=entry)
 
 
 @lru_cache

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import operator
+import os
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,13 @@ import numpy as np
 from attnc.calls.bind import trace_mods, views_of
 from attnc.calls.options import Options, flag
 from attnc.calls.prepare import prepare
-from attnc.compiled import Compiled, compiled_op
+from attnc.compiled import Compiled, compiled_as, compiled_op
 from attnc.description import Description
 from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.execute import Ready
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
+from attnc.runtime.jit import check_runs_here
 from attnc.targets import find_target
 from attnc.targets.cpu import Cpu
 
@@ -30,6 +33,35 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     views = views_of(q, k, v, given)
     call, mods = prepare(views, given), trace_mods(given, views["q"])
     return Description(call.op, call.sizes, given._replace(mask=None, out=None), captured=mods)
+
+
+def read_mlir(path: str | os.PathLike[str]) -> list[Description]:
+    """The attention ops in a file of MLIR text, in order. Pass one to `compile`."""
+    from attnc.mlir.reader import find_sites
+
+    return [site.describe() for site in find_sites(str(path), read_bytes(path))]
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return _path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"{path!s:.200} cannot be read: {error.strerror}.") from error
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
+        raise InputError(f"{path!r:.200} is not a path; pass a string or a pathlib.Path.")
+    return Path(path)
+
+
+def load(folder: str | os.PathLike[str]) -> Kernel:
+    """The kernel that `Kernel.save` wrote. It is machine code, so load only what you trust."""
+    from attnc.saved.folder import read
+
+    description, compiled = read(_path(folder))
+    check_runs_here(compiled.target)
+    return Kernel(description, compiled, None)
 
 
 def checked_schedule(schedule: object) -> Schedule:
@@ -86,7 +118,7 @@ def _advised(op: Description, request: Request) -> tuple[Request, list[str]]:
     if op.advice.for_gpu:
         return request, [
             f"The file's schedule, {wanted}, is sized for a GPU workgroup, so the tiles were "
-            f"chosen anew for {request.target.name}. Pass it as the schedule to insist on it."
+            f"chosen anew for {request.target.name}. Pass its tiles as the schedule to keep them."
         ]
     kept, notes = wanted, [f"The schedule follows the file: {wanted}."]
     for name in ("head_tile", "value_tile", "key_tile", "query_tile"):
@@ -143,6 +175,22 @@ class Kernel:
         """
         call, finish = self._description.bind(arguments, run_time, refit=bool(self._request))
         return finish(self._run(call))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `manifest.json`, `kernel.o` and `kernel.h`. The C names come from the folder's."""
+        from attnc.saved.folder import write
+
+        write({_path(folder): self._files(_path(folder))})
+
+    def _files(self, folder: Path) -> dict[str, bytes]:
+        from attnc.saved.folder import files_of
+        from attnc.saved.header import identifier
+
+        compiled = self._compiled
+        if self._request:  # a symbol of its own lets one program link several kernels
+            symbol = f"attnc_{identifier(folder.absolute().name)}"
+            compiled = compiled_as(symbol, self._description.op, *self._request)
+        return files_of(self._description, compiled)
 
     def _run(self, call: Call) -> Any:
         compiled = self._compiled

@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -160,6 +161,34 @@ def run(
 
 def _several(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
+
+
+@_command
+def compile(
+    settings: Settings,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="FOLDER", help="Where to save the kernel.")
+    ],
+) -> None:
+    """Save each op as an object file, a C header and a manifest."""
+    from attnc.saved.folder import write
+    from attnc.saved.header import identifier
+
+    if output.lower().endswith(".vmfb") or output in ("", "-"):
+        raise InputError(
+            f"-o is {output!r}, but attnc writes no .vmfb. It writes a folder with an object "
+            "file, a C header and manifest.json; name one."
+        )
+    kernels = [_compiled(job) for job in jobs(settings)]
+    digits, folders = len(str(len(kernels) - 1)), {}
+    for position, kernel in enumerate(kernels):
+        inner = f"{position:0{digits}}_{identifier(kernel.report['name'])}"
+        folder = Path(output, inner) if len(kernels) > 1 else Path(output)
+        folders[folder] = kernel._files(folder)
+    write(folders)
+    for kernel, (folder, files) in zip(kernels, folders.items(), strict=True):
+        show(headline(kernel), "bold")
+        show(f"  saved in {folder}: {', '.join(sorted(files))}")
 
 
 @_command

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import math
+import os
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from attnc import kernel
+from attnc.cli.random_inputs import random_inputs
 from attnc.cli.tensors import converted, parse_tensor, parse_type
 from attnc.cli.terminal import tell
 from attnc.description import Description, stand_in
 from attnc.errors import InputError
-from attnc.ir.dtypes import BOOL
 from attnc.kernel import Kernel
 from attnc.op.attention_op import Operand
 from attnc.op.reference import Array
 from attnc.op.schedule import Schedule
 from attnc.targets import find_target
-from attnc.wiring import Argument, Node, in_order
-
-_RANDOM_AT_ONCE = 1 << 20
-_UNRELATED_SIZE = 2  # of an argument's dynamic dimension that is not itself an axis of the op
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class Job:
                 names = _dims_names(described).items()
                 sizes = ",".join(f"{name}={described.sizes[axis]}" for name, axis in names)
                 tell(f"note: The dynamic sizes are {sizes}; --dims sets them.")
-            return self, _random_inputs(described)
+            return self, random_inputs(described)
         if len(texts) != len(arguments):
             wanted = ", ".join(f"{each.name}: {each}" for each in arguments)
             raise InputError(
@@ -87,7 +85,63 @@ def jobs(settings: Settings) -> list[Job]:
     source = settings.source
     if source.endswith(".vmfb"):
         raise InputError(f"{source}: attnc neither reads nor writes .vmfb; give it the MLIR file.")
-    return [Job(settings, _adjusted(_from_shapes(settings), settings))]
+    if source != "-" and os.path.isdir(source):  # noqa: PTH112 (Path raises on a long name)
+        return _from_saved(settings)
+    if os.path.lexists(source) or not re.fullmatch(r"[\d?-]+x[\w\s,?-]*", source):
+        found = _from_mlir(settings)
+    else:
+        found = [_from_shapes(settings)]
+    return [Job(settings, _adjusted(each, settings)) for each in found]
+
+
+def _from_mlir(settings: Settings) -> list[Description]:
+    from attnc.mlir.reader import find_sites
+
+    if settings.source == "-":
+        sites = find_sites("<stdin>", sys.stdin.buffer.read())
+    else:
+        sites = find_sites(settings.source, kernel.read_bytes(settings.source))
+    chosen = _chosen(settings, [site.function for site in sites])
+    return [sites[position].describe() for position in chosen]
+
+
+def _from_saved(settings: Settings) -> list[Job]:
+    from attnc.saved.folder import MANIFEST, read
+
+    folder, found = Path(settings.source), []
+    inner = [] if (folder / MANIFEST).exists() else sorted(folder.glob(f"*/{MANIFEST}"))
+    saved = [read(each) for each in [path.parent for path in inner] or [folder]]
+    for position in _chosen(settings, [described.name for described, _ in saved]):
+        described, compiled = saved[position]
+        asked = {
+            "--target": settings.target not in (None, compiled.target.name),
+            "--schedule": settings.schedule is not None,
+            "--memory-limit": settings.memory_limit is not None,
+            "--causal": settings.causal and not described.op.band,
+        }
+        adjusted = _adjusted(described, settings)
+        asked["--dims of a head"] = adjusted.op.sizes != described.op.sizes
+        if flags := [flag for flag, is_asked in asked.items() if is_asked]:
+            raise InputError(f"{folder} is already compiled; for {flags[0]}, compile it again.")
+        found.append(Job(settings, adjusted, Kernel(adjusted, compiled, None)))
+    return found
+
+
+def _chosen(settings: Settings, functions: Sequence[str]) -> list[int]:
+    """The positions of the ops that --function and --op pick, given each op's function."""
+    positions = list(range(len(functions)))
+    if wanted := (settings.function or "").removeprefix("@"):
+        exact = [n for n in positions if functions[n] == wanted]
+        # IREE names a function's body and its dispatches after it.
+        made = (f"{wanted}$async", f"{wanted}_")
+        if not (positions := exact or [n for n in positions if functions[n].startswith(made)]):
+            names = ", ".join(dict.fromkeys(functions))
+            raise InputError(f"No function {wanted} holds an attention op; these do: {names}.")
+    if settings.op is None:
+        return positions
+    if not 0 <= settings.op < len(positions):
+        raise InputError(f"--op is {settings.op}; give a number from 0 to {len(positions) - 1}.")
+    return [positions[settings.op]]
 
 
 def only_job(settings: Settings) -> Job:
@@ -105,7 +159,7 @@ def _from_shapes(settings: Settings) -> Description:
     types = [each for each in parsed if each]
     if len(types) != len(parsed) or len(types) > 3:
         raise InputError(
-            f"{settings.source} is not a file, a folder or a shape. Write a shape as "
+            f"{settings.source} is neither a file nor a shape. Write a shape as "
             "20x4096x64xf16, or as 4x32x1x128xf16,4x8x4096x128xf16 for Q, then K and V."
         )
     if settings.function or settings.op:
@@ -184,39 +238,3 @@ def _dims(described: Description, text: str | None) -> dict[str, int]:
         elif size != (fixed := math.prod(described.sizes[axis] for axis in axes)):
             raise InputError(f"--dims has {name}={size}, but {described.name} fixes it at {fixed}.")
     return sizes
-
-
-def _random_inputs(described: Description) -> list[Array]:
-    sizes: dict[tuple[int, int], int] = {}
-    scales: set[int] = set()
-    if wiring := described.wiring:
-        for name, node in wiring.operands.items():
-            lengths = described.shape(name) if name in described.op.operands else ()
-            for size, length in zip(node.shape[::-1], lengths[::-1], strict=False):
-                if isinstance(size, Node) and size.kind == "size":
-                    sizes.setdefault(size.detail, length)
-            if name == "scale":
-                scales = {x.detail for x in in_order([node]) if x.kind == "argument"}
-    generator, inputs = np.random.default_rng(0), []
-    for position, argument in enumerate(described.arguments):
-        shape = [
-            sizes.get((position, dim), _UNRELATED_SIZE) if size is None else size
-            for dim, size in enumerate(argument.shape)
-        ]
-        array = _random(generator, argument, shape)
-        if position in scales and not shape and argument.dtype and argument.dtype.is_float:
-            array[...] = max(described.op.head_dim, 1) ** -0.5
-        inputs.append(array)
-    return inputs
-
-
-def _random(generator: np.random.Generator, argument: Argument, shape: list[int]) -> Array:
-    dtype = argument.dtype or BOOL
-    if math.prod(filter(None, shape)) >= 2**56:
-        raise InputError(f"{argument.name} would have shape {shape}; use smaller sizes.")
-    flat = np.empty(math.prod(shape), dtype.numpy)
-    for start in range(0, flat.size, _RANDOM_AT_ONCE):
-        piece = flat[start : start + _RANDOM_AT_ONCE]
-        normal = generator.standard_normal(piece.size, np.float32)
-        piece[...] = normal if dtype.is_float else normal > -1  # a mask keeps most keys
-    return flat.reshape(shape)

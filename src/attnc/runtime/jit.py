@@ -25,12 +25,21 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler()
 
 
+def _system(target: Cpu) -> str:
+    """It decides the object format and the calling convention."""
+    return target.triple.split("-")[2].rstrip("0123456789.")
+
+
 def check_runs_here(target: Cpu) -> None:
     here = host()
     if target.architecture != here.architecture:
         raise DeviceError(
             f"This kernel is for {target.architecture}, but the processor is {here.architecture}; "
             'compile for target "host".'
+        )
+    if _system(target) != _system(here):
+        raise DeviceError(
+            f'This kernel is for {target.triple}, not {here.triple}; compile for target "host".'
         )
     if missing := sorted(target.features - here.features):
         raise DeviceError(

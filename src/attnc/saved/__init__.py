@@ -1,0 +1,1 @@
+"""Kernels on disk: `manifest.json`, an object file and a C header."""

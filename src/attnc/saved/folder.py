@@ -1,0 +1,126 @@
+"""Write a saved kernel without harming other files, and read one only if it is whole."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from attnc.compiled import Compiled
+from attnc.description import Description
+from attnc.errors import InputError, UnsupportedError
+from attnc.saved.header import c_header
+from attnc.saved.manifest import FORMAT_VERSION, Json, Writer, read_kernel
+
+MANIFEST = "manifest.json"
+_OBJECT, _HEADER = "kernel.o", "kernel.h"
+_FILE_NAME = re.compile(r"\w+\.\w+", re.ASCII)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _checksum(manifest: Mapping[str, Json]) -> str:
+    """Of the contents, so that a change of line ends or of indentation is no damage."""
+    contents = {name: value for name, value in manifest.items() if name != "checksum"}
+    return _digest(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode())
+
+
+def files_of(description: Description, compiled: Compiled) -> dict[str, bytes]:
+    writer = Writer()
+    manifest = writer.kernel(description, compiled)
+    files = writer.files | {_OBJECT: compiled.code}
+    files[_HEADER] = c_header(description, compiled).encode()
+    manifest["files"] = {name: _digest(data) for name, data in files.items()}
+    manifest["checksum"] = _checksum(manifest)
+    return files | {MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
+
+
+def write(folders: Mapping[Path, Mapping[str, bytes]]) -> None:
+    """Nothing is written unless every file that would be replaced is an earlier save's."""
+    try:
+        ours = {folder: _written_by_us(folder) for folder in folders}
+        for folder, files in folders.items():
+            for name in files:
+                if os.path.lexists(folder / name) and name not in ours[folder]:
+                    raise InputError(
+                        f"{folder / name} is in the way, and attnc did not write it or it has "
+                        "changed since; move it, or choose another folder."
+                    )
+        for folder, files in folders.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in ours[folder] - {MANIFEST}:
+                (folder / name).unlink()
+            # With the manifest first, a save that is cut short can be seen, and done again.
+            for name in sorted(files, key=lambda name: name != MANIFEST):
+                _replace(folder / name, files[name])
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"The kernel cannot be saved: {error}.") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    try:
+        digests = _manifest(folder)["files"]
+    except (InputError, UnsupportedError):
+        return set()
+    paths = [folder / name for name in digests]
+    intact = {x.name for x in paths if x.is_file() and _digest(x.read_bytes()) == digests[x.name]}
+    return {name for name in (*intact, MANIFEST) if not (folder / name).is_symlink()}
+
+
+def _manifest(folder: Path) -> Json:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, checksum = manifest["format_version"], manifest.get("checksum")
+    except OSError as error:
+        raise InputError(
+            f"{folder} is not a saved kernel: {MANIFEST} cannot be read ({error.strerror})."
+        ) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path, "it is not a kernel's manifest") from error
+    if version != FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version!r:.20}, and this attnc reads {FORMAT_VERSION}; "
+            "upgrade attnc, or compile the kernel again."
+        )
+    if checksum != _checksum(manifest):
+        raise _damaged(path, "its checksum does not match")
+    names = manifest.get("files")
+    if not isinstance(names, dict) or not all(map(_FILE_NAME.fullmatch, names)):
+        raise _damaged(path, "it must list plain file names")
+    return manifest
+
+
+def read(folder: Path) -> tuple[Description, Compiled]:
+    manifest, files = _manifest(folder), {}
+    for name, digest in manifest["files"].items():
+        try:
+            files[name] = (folder / name).read_bytes()
+        except OSError as error:
+            raise _damaged(folder / name, f"it cannot be read ({error.strerror})") from error
+        if _digest(files[name]) != digest:
+            raise _damaged(folder / name, "its checksum does not match")
+    try:
+        return read_kernel(manifest, files, files[_OBJECT])
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(folder / MANIFEST, f"a field is wrong or missing ({error})") from error
+
+
+def _damaged(path: Path, how: str) -> InputError:
+    return InputError(f"{path} is damaged: {how}. Compile the kernel again.")

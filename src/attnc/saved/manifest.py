@@ -1,0 +1,231 @@
+"""A kernel as JSON, and back.
+
+Every later release must read what this one writes. So each field is spelled out here, and none
+is taken from the layout of a class. To change what a field means, raise `FORMAT_VERSION` and keep
+reading the old one. The argument block of `emit/abi.py` is part of the format too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from attnc.calls.bind import Mods
+from attnc.calls.options import Options, small_array
+from attnc.compiled import Compiled
+from attnc.description import Advice, Description
+from attnc.emit.abi import HEADER_WORDS, Signature
+from attnc.ir.dtypes import BY_NAME
+from attnc.op.arrays import element_type, view_of
+from attnc.op.attention_op import AttentionOp, Names, Operand
+from attnc.op.formula import Formula, Term
+from attnc.op.reference import Array
+from attnc.op.schedule import Schedule
+from attnc.targets.cpu import host
+from attnc.wiring import Argument, Node, Wiring, in_order
+
+FORMAT_VERSION = 1
+Json: TypeAlias = Any
+_OPERANDS = ("q", "k", "v", "out", "mask", "running")
+_FLAGS = ("broadcasts", "lse", "band", "softcap", "regime")
+_OPTIONS = (
+    *("scale", "causal", "window", "q_offset", "kv_lengths", "kv_scale", "softcap", "sinks"),
+    *("layout", "return_lse", "page_table", "q_starts", "kv_starts"),
+)
+_SCHEDULE = ("query_tile", "key_tile", "head_tile", "value_tile", "key_splits", "subgroups")
+
+
+class Writer:
+    """Arrays go into `files`, and the manifest names them."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+
+    def kernel(self, described: Description, compiled: Compiled) -> dict[str, Json]:
+        target, signature, advice = compiled.target, compiled.signature, described.advice
+        options = {name: getattr(described.options, name) for name in _OPTIONS}
+        tables = () if described.wiring else described.captured.tables
+        return {
+            "format_version": FORMAT_VERSION,
+            "name": described.name,
+            "symbol": compiled.entry,
+            "target": {
+                "name": target.name,
+                "triple": target.triple,
+                "model": target.model,
+                "features": sorted(target.features),
+                "vector_bytes": target.vector_bytes,
+            },
+            "arguments": [
+                {"name": name, "type": dtype and dtype.name, "shape": shape}
+                for name, dtype, shape in described.arguments
+            ],
+            "launch": {
+                "arena_bytes_per_thread": compiled.report["memory_bytes"],
+                "header_words": HEADER_WORDS,
+                "tensors": [{"name": name, "rank": rank} for name, rank in signature.tensors],
+                "scalars": [
+                    {"name": name, "type": "f64" if is_float else "i64"}
+                    for name, is_float in signature.scalars
+                ],
+            },
+            "op": _op(described.op),
+            "sizes": described.sizes,
+            "dynamic": described.dynamic,
+            "options": {name: _plain(x) for name, x in options.items() if x is not None},
+            "numbers": {name: _plain(x) for name, x in described.captured.numbers.items()},
+            "tables": [self._array(table.numpy()) for table in tables],
+            "function": described.wiring and self._wiring(described.wiring),
+            "file_schedule": advice
+            and {"for_gpu": advice.for_gpu, **{x: getattr(advice.schedule, x) for x in _SCHEDULE}},
+            "notes": described.notes,
+            "report": compiled.report,
+        }
+
+    def _array(self, array: Array) -> Json:
+        name = f"constant{len(self.files)}.bin"
+        self.files[name] = array.tobytes()
+        return {"file": name, "type": element_type(name, array.dtype).name, "shape": array.shape}
+
+    def _wiring(self, wiring: Wiring) -> Json:
+        nodes = in_order([*wiring.operands.values(), *wiring.results])
+        numbers = {node: position for position, node in enumerate(nodes)}
+
+        def detail(node: Node) -> Json:
+            if node.kind == "constant":
+                return self._array(node.detail) if node.shape else _plain(node.detail.item())
+            return _terms(node.detail) if node.kind == "map" else node.detail
+
+        return {
+            "nodes": [
+                {
+                    "kind": node.kind,
+                    "type": node.dtype.name,
+                    "shape": [{"node": numbers[x]} if x in numbers else x for x in node.shape],
+                    "inputs": [numbers[source] for source in node.inputs],
+                    "detail": detail(node),
+                }
+                for node in nodes
+            ],
+            "operands": {name: numbers[node] for name, node in wiring.operands.items()},
+            "results": [numbers[node] for node in wiring.results],
+        }
+
+
+def _op(op: AttentionOp) -> Json:
+    operands = {name: getattr(op, name) for name in _OPERANDS}
+    return {
+        "operands": {
+            name: {"type": x.dtype.name, "dims": x.dims, "unit_dim": x.unit_dim}
+            for name, x in operands.items()
+            if x
+        },
+        "static_sizes": dict(op.sizes),
+        "names": {name: getattr(op.names, name) for name in ("batch", "head", "query", "key")},
+        **{name: getattr(op, name) for name in _FLAGS},
+        "score_mod": _terms(op.score_mod or ()),
+        "mask_mod": _terms(op.mask_mod or ()),
+        "tables": [{"type": dtype.name, "rank": rank} for dtype, rank in op.tables],
+    }
+
+
+def _terms(formula: Formula) -> Json:
+    return [[x.name, x.kind, x.inputs, _plain(x.detail)] for x in formula]
+
+
+def _plain(value: Any) -> Json:
+    """JSON has no infinity and no NaN, so they are written as {"float": "-inf"}."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(float(value))}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return _plain(small_array("An option", value).tolist())
+
+
+def _restored(value: Json) -> Any:
+    if isinstance(value, dict):
+        return float(value["float"])
+    return tuple(map(_restored, value)) if isinstance(value, list) else value
+
+
+def read_kernel(
+    manifest: Json, files: Mapping[str, bytes], code: bytes
+) -> tuple[Description, Compiled]:
+    """A manifest that is malformed raises KeyError, IndexError, TypeError or ValueError."""
+
+    def array(entry: Json) -> Array:
+        values = np.frombuffer(files[entry["file"]], BY_NAME[entry["type"]].numpy)
+        return values.reshape(entry["shape"])
+
+    op, launch, saved = _read_op(manifest["op"]), manifest["launch"], manifest["file_schedule"]
+    tables = [array(entry) for entry in manifest["tables"]]
+    if manifest["function"]:  # then each call supplies the real ones
+        tables = [np.zeros((1,) * rank, dtype.numpy) for dtype, rank in op.tables]
+    numbers = {name: _restored(x) for name, x in manifest["numbers"].items()}
+    description = Description(
+        op,
+        dict(manifest["sizes"]),
+        Options(**{name: _restored(x) for name, x in manifest["options"].items()}),
+        name=manifest["name"],
+        captured=Mods(
+            op.score_mod, op.mask_mod, numbers, tuple(view_of("table", x) for x in tables)
+        ),
+        wiring=manifest["function"] and _read_wiring(manifest, array),
+        dynamic=tuple(manifest["dynamic"]),
+        advice=saved and Advice(Schedule(**{x: saved[x] for x in _SCHEDULE}), saved["for_gpu"]),
+        notes=tuple(manifest["notes"]),
+    )
+    signature = Signature(
+        tuple((each["name"], each["rank"]) for each in launch["tensors"]),
+        tuple((each["name"], each["type"] == "f64") for each in launch["scalars"]),
+    )
+    machine = manifest["target"] | {"features": frozenset(manifest["target"]["features"])}
+    report = manifest["report"] | {"memory_bytes": launch["arena_bytes_per_thread"]}
+    return description, Compiled(
+        replace(host(), **machine), code, signature, report, manifest["symbol"]
+    )
+
+
+def _read_op(saved: Json) -> AttentionOp:
+    fields: dict[str, Any] = {name: saved[name] for name in _FLAGS}
+    for name, operand in saved["operands"].items():
+        fields[name] = Operand(
+            BY_NAME[operand["type"]], _restored(operand["dims"]), operand["unit_dim"]
+        )
+    return AttentionOp(
+        sizes=tuple(saved["static_sizes"].items()),
+        names=Names(**{name: _restored(axes) for name, axes in saved["names"].items()}),
+        score_mod=_read_terms(saved["score_mod"]) or None,
+        mask_mod=_read_terms(saved["mask_mod"]) or None,
+        tables=tuple((BY_NAME[each["type"]], each["rank"]) for each in saved["tables"]),
+        **fields,
+    )
+
+
+def _read_terms(saved: Json) -> Formula:
+    return tuple(Term(*term) for term in _restored(saved))
+
+
+def _read_wiring(manifest: Json, array: Callable[[Json], Array]) -> Wiring:
+    saved, nodes = manifest["function"], list[Node]()
+    for each in saved["nodes"]:
+        dtype, detail = BY_NAME[each["type"]], each["detail"]
+        if each["kind"] == "constant":
+            detail = array(detail) if each["shape"] else np.array(_restored(detail), dtype.numpy)
+        else:
+            detail = _read_terms(detail) if each["kind"] == "map" else _restored(detail)
+        shape = tuple(nodes[x["node"]] if isinstance(x, dict) else x for x in each["shape"])
+        inputs = tuple(nodes[position] for position in each["inputs"])
+        nodes.append(Node(each["kind"], dtype, shape, inputs, detail))
+    arguments = tuple(
+        Argument(each["name"], each["type"] and BY_NAME[each["type"]], tuple(each["shape"]))
+        for each in manifest["arguments"]
+    )
+    operands = {name: nodes[position] for name, position in saved["operands"].items()}
+    return Wiring(arguments, operands, tuple(nodes[position] for position in saved["results"]))
