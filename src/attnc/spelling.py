@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,16 +11,25 @@ from attnc.ir import dtypes
 from attnc.ir.dtypes import DType
 from attnc.op.reference import Array
 
+_MLIR_NAMES = {
+    **{dtypes.E4M3FN: "f8E4M3FN", dtypes.E4M3FNUZ: "f8E4M3FNUZ", dtypes.E5M2: "f8E5M2"},
+    dtypes.BOOL: "i1",
+}
 ELEMENT_TYPES: dict[str, DType] = {
     **dtypes.BY_NAME,
-    **{"f8E4M3FN": dtypes.E4M3FN, "f8E4M3FNUZ": dtypes.E4M3FNUZ, "f8E5M2": dtypes.E5M2},
-    **{"i1": dtypes.BOOL, "index": dtypes.I64},
+    **{name: dtype for dtype, name in _MLIR_NAMES.items()},
+    "index": dtypes.I64,
     **{f"si{bits}": dtypes.BY_NAME[f"i{bits}"] for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": dtypes.BY_NAME[f"u{bits}"] for bits in (8, 16, 32, 64)},
 }
 MOST_DIMENSIONS = 24
 MOST_ELEMENTS = 2**48
 _SHAPED = re.compile(rf"((?:(?:[0-9]{{1,15}}|\?)x){{0,{MOST_DIMENSIONS}}})([a-z]\w*)")
+
+
+def spelled(shape: Sequence[int | None], dtype: DType) -> str:
+    sizes = ("?" if size is None else str(size) for size in shape)
+    return "x".join([*sizes, _MLIR_NAMES.get(dtype, dtype.name)])
 
 
 def split_shape(text: str) -> tuple[tuple[int | None, ...], str] | None:

@@ -18,6 +18,7 @@ from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, I8, U8, DType
 from attnc.op.formula import Term
 from attnc.op.reference import Array, evaluate
+from attnc.spelling import spelled
 
 Size: TypeAlias = "int | Node"
 
@@ -88,11 +89,6 @@ class Argument(NamedTuple):
                 f"but the function takes {self}."
             )
         return array
-
-
-def spelled(shape: Sequence[int | None], dtype: DType) -> str:
-    """As IREE writes it: 2x?x64xf16."""
-    return "x".join([*("?" if size is None else str(size) for size in shape), dtype.name])
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from attnc.description import Description
 from attnc.errors import InputError
 from attnc.kernel import Kernel
 from attnc.search import ranking, search
-from attnc.wiring import spelled
+from attnc.spelling import spelled
 
 _ROLES = {
     "batch": "independent problems",

@@ -58,26 +58,28 @@ class Job:
         )
 
     def with_inputs(self, texts: Sequence[str]) -> tuple[Job, list[Array]]:
-        """The inputs that were given, or else seeded random ones."""
-        described, arguments = self.description, self.description.arguments
-        if not texts:
-            if described.dynamic:
-                names = _dims_names(described).items()
-                sizes = ",".join(f"{name}={described.sizes[axis]}" for name, axis in names)
-                tell(f"note: The dynamic sizes are {sizes}; --dims sets them.")
-            return self, random_inputs(described)
-        if len(texts) != len(arguments):
-            wanted = ", ".join(f"{each.name}: {each}" for each in arguments)
-            raise InputError(
-                f"{described.name} takes {len(arguments)} inputs ({wanted}), and --input was "
-                f"given {len(texts)} times."
-            )
-        inputs = [
-            converted(each.name, parse_tensor("--input", text, each.dtype), each.dtype)
-            for each, text in zip(arguments, texts, strict=True)
-        ]
-        call = described.bind(inputs, {}, refit=not self.loaded).call
-        return replace(self, description=described.with_sizes(call.sizes)), inputs
+        """The inputs that were given, or else seeded random ones; and the job tuned for them."""
+        described = self.description
+        inputs = _parsed_inputs(described, texts) if texts else random_inputs(described)
+        sizes = described.bind(inputs, {}, refit=not self.loaded).call.sizes
+        if described.dynamic and not texts:
+            listed = ",".join(f"{name}={sizes[x]}" for name, x in _dims_names(described).items())
+            tell(f"note: The dynamic sizes are {listed}; --dims sets them.")
+        return replace(self, description=described.with_sizes(sizes)), inputs
+
+
+def _parsed_inputs(described: Description, texts: Sequence[str]) -> list[Array]:
+    arguments = described.arguments
+    if len(texts) != len(arguments):
+        wanted = ", ".join(f"{each.name}: {each}" for each in arguments)
+        raise InputError(
+            f"{described.name} takes {len(arguments)} inputs ({wanted}), and --input was given "
+            f"{len(texts)} times."
+        )
+    return [
+        converted(each.name, parse_tensor("--input", text, each.dtype), each.dtype)
+        for each, text in zip(arguments, texts, strict=True)
+    ]
 
 
 def jobs(settings: Settings) -> list[Job]:

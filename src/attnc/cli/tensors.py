@@ -11,8 +11,7 @@ from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, F64, DType
 from attnc.op.arrays import element_type
 from attnc.op.reference import Array
-from attnc.spelling import ELEMENT_TYPES, MOST_ELEMENTS, numbers, split_shape
-from attnc.wiring import spelled
+from attnc.spelling import ELEMENT_TYPES, MOST_ELEMENTS, numbers, spelled, split_shape
 
 _MOST_PRINTED = 1024
 

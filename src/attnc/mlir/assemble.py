@@ -6,7 +6,7 @@ results. Any other op stands alone with its own operands, and the notes name wha
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,23 +15,34 @@ from attnc.description import Description, stand_in
 from attnc.mlir import shaping
 from attnc.mlir.draft import Draft, blamed_on
 from attnc.mlir.follow import Follower, argument_type
+from attnc.mlir.left_out import left_out
 from attnc.mlir.lexer import first
 from attnc.mlir.scoring import Scoring, read_scoring
-from attnc.mlir.structure import RETURNS, Definition, Op, Region
+from attnc.mlir.structure import RETURNS, Definition, Region
 from attnc.mlir.syntax import result_type
 from attnc.op.attention_op import Operand
 from attnc.wiring import Argument, Node, Size, Wiring, in_order
-
-_LOADS = ("dispatch.tensor.load", "load_from_buffer", "hal.tensor.import")
-_STORES = ("dispatch.tensor.store", "store_to_buffer", "return")
 
 
 def assemble(draft: Draft, name: str, *, is_alone: bool) -> Description:
     """`is_alone`: whether its function holds no other attention op."""
     description = (_as_function(draft) if is_alone else None) or _on_its_own(draft)
     with blamed_on(draft.source):
+        description = description.with_sizes(_fixed_by_operands(description))
         description.example()
     return replace(description, name=name)
+
+
+def _fixed_by_operands(described: Description) -> dict[str, int]:
+    """The op may call a size dynamic although the function knows it."""
+    assert described.wiring
+    sizes: dict[str, int] = {}
+    for name in "qkv":
+        dims, shape = described.op.operands[name].dims, described.wiring.operands[name].shape
+        for dim, size in zip(dims[::-1], shape[::-1], strict=False):
+            if isinstance(size, int) and size != 1:
+                sizes[dim[0]] = size
+    return sizes
 
 
 def _operands(draft: Draft, follower: Follower) -> tuple[dict[str, Node], Scoring]:
@@ -108,7 +119,7 @@ def _on_its_own(draft: Draft) -> Description:
     operands, scoring = _operands(draft, Follower())
     arguments: list[Argument] = []
     replacements: dict[Node, Node] = {}
-    left_out: dict[str, list[str]] = {}
+    unread: dict[str, Node] = {}
 
     def take(name: str, node: Node) -> Node:
         given = shaping.argument(len(arguments), shaping.type_of(node))
@@ -116,8 +127,7 @@ def _on_its_own(draft: Draft) -> Description:
         for old, new in zip(node.shape, given.shape, strict=True):
             if isinstance(old, Node) and isinstance(new, Node):
                 replacements.setdefault(old, new)
-        if origin := _origin(draft, name, node):
-            left_out.setdefault(f"{origin} before it, which makes", []).append(name)
+        unread[name] = node
         return given
 
     tensors = [name for name in draft.description.op.operands if name in operands]
@@ -133,30 +143,9 @@ def _on_its_own(draft: Draft) -> Description:
     for name in [name for name in operands if name not in tensors]:
         if any(node not in replacements for node in _unknowns([operands[name]])):
             operands[name] = take(name, operands[name])
-    notes = [f"Left out: {what} {', '.join(names)}." for what, names in left_out.items()]
-    notes += _left_out_after(draft)
+    notes = list(left_out(draft, unread))
     results = list(_results(draft, operands).values())
     return _finished(draft, scoring, arguments, operands, results, replacements, notes)
-
-
-def _origin(draft: Draft, name: str, node: Node) -> Op | None:
-    """The op that makes an operand, unless all it does is fetch it."""
-    origin = node.detail if node.kind == "unknown" else None
-    if name in draft.uses and node.kind != "unknown":
-        definition = draft.source.region.find(draft.uses[name].value.text)
-        origin = definition.owner if definition else None
-    if isinstance(origin, Op) and origin.name == "arith.trunci" and name == "mask":
-        definition = origin.region.find(first(origin.operands))  # an i1 mask is stored as i8
-        stored = definition.owner if definition else None
-        origin = stored if isinstance(stored, Op) and stored.name.endswith(_LOADS) else origin
-    return origin if isinstance(origin, Op) and not origin.name.endswith(_LOADS) else None
-
-
-def _left_out_after(draft: Draft) -> Iterator[str]:
-    made = [definition for definition, _ in draft.results.values()]
-    users = [user for each in made for user in draft.source.region.users.get(each, ())]
-    for user in dict.fromkeys(user for user in users if not user.name.endswith(_STORES)):
-        yield f"Left out: {user} after it, which takes its result."
 
 
 def _finished(

@@ -18,6 +18,7 @@ from attnc.wiring import Node
 
 CONSTANTS = (
     *("arith.constant", "index.constant", "util.unfoldable_constant", "flow.tensor.constant"),
+    "flow.tensor.dynamic_constant",
     *("torch.constant.float", "torch.constant.int", "torch.constant.bool", "torch.vtensor.literal"),
 )
 _IMPLIED = {"torch.constant.float": F64, "torch.constant.int": I64, "index.constant": I64}

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from attnc.ir.dtypes import BOOL, F64, I64, DType
 from attnc.mlir.lexer import Token, Tokens, after, first, inside, quoted, split
 from attnc.mlir.structure import Op
-from attnc.spelling import ELEMENT_TYPES, MOST_DIMENSIONS, MOST_ELEMENTS, split_shape
-from attnc.wiring import spelled
+from attnc.spelling import ELEMENT_TYPES, MOST_DIMENSIONS, MOST_ELEMENTS, spelled, split_shape
 
 _SCALARS = {**ELEMENT_TYPES, "!torch.float": F64, "!torch.int": I64, "!torch.bool": BOOL}
 _INTEGER = re.compile(r"-?[0-9]{1,18}")

@@ -1,0 +1,234 @@
+"""Ops from MLIR give what their text means, by formulas written apart from the compiler."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mlir.cases import (
+    YIELD,
+    assert_close,
+    compiled,
+    fixture,
+    function,
+    maps,
+    normal,
+    read_text,
+    region,
+    scores,
+    weighted,
+    wrapped_formula,
+)
+
+import attnc
+
+Q, K, V = normal((2, 5, 4), (2, 7, 4), (2, 7, 4))
+SPELLINGS = {
+    "no scale": (function("", "", scale=False), 1),
+    "implied maps": (function("", ""), 0.5),
+    "four maps": (function(f"{{{maps('q', 'k', 'v', 'out')}}}", ""), 0.5),
+    "five maps": (function(f"{{{maps()}}}", ""), 0.5),
+    "a region": (function(f"{{{maps()}}}"), 0.5),
+    "properties": (function(), 0.5),
+    "one line": (" ".join(function().split()), 0.5),
+}
+
+
+def run_text(folder, text, *arguments, **options):
+    (op,) = read_text(folder, text)
+    return attnc.compile(op)(*arguments, **options)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling(tmp_path, name):
+    text, scale = SPELLINGS[name]
+    assert_close(run_text(tmp_path, text, Q, K, V), weighted(scores(Q, K, scale), V))
+
+
+def test_first_form_says_what_it_assumes_and_takes_a_scale(tmp_path):
+    text = function("{transpose_v = true}", "", scale=False, v="2x4x7")
+    kernel = attnc.compile(*read_text(tmp_path, text))
+    assert "1 is assumed" in kernel.report["notes"][0]
+    assert_close(kernel(Q, K, V.swapaxes(1, 2), scale=0.3), weighted(scores(Q, K, 0.3), V))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(101, 67), (49, 21)])
+def test_a_cpu_schedule_is_followed_on_dynamic_shapes(queries, keys):
+    kernel = compiled("dynamic")
+    shapes = (3, queries, 24), (3, keys, 24), (3, 12, keys), (queries, keys)
+    q, k, v, mask = normal(*shapes, dtype=np.float16)
+    wanted = weighted(scores(q, k, 0.25) + mask, v.swapaxes(1, 2))
+    assert_close(kernel(q, k, v, mask=mask), wanted, 2e-3)
+    schedule = kernel.report["schedule"]
+    assert (schedule["query_tile"], schedule["key_tile"]) == (48, 20)
+    assert any("vector_common_parallel" in note for note in kernel.report["notes"])
+
+
+def test_a_files_schedule_is_adapted_but_a_users_is_not():
+    limit = compiled("dynamic").report["memory_bytes"] // 3
+    report = compiled("dynamic", memory_limit=limit).report
+    assert report["memory_bytes"] <= limit
+    assert any("does not fit" in note for note in report["notes"])
+    with pytest.raises(attnc.ScheduleError):
+        compiled("dynamic", memory_limit=limit, schedule=attnc.Schedule(48, 20))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "scale", "wanted"),
+    [
+        ("lowering_config = #iree_codegen.lowering_config<tile_sizes = [[1, 8]]>", False, (8, 8)),
+        (
+            "lowering_config = #iree_codegen.lowering_config<"
+            "tile_sizes = [[1, 4, 0, 0, 2], [0, [2], 0, 0, 0], [0, 0, 2, 3, 0]]>",
+            True,
+            (4, 3, 2, 2),
+        ),
+        (
+            "compilation_info = #iree_codegen.compilation_info<lowering_config = "
+            "#iree_gpu.lowering_config<{workgroup = [1, 64, 0, 0, 0], partial_reduction = "
+            "[0, 0, 0, 32, 0]}>, translation_info = #iree_codegen.translation_info<"
+            "LLVMGPUVectorDistribute workgroup_size = [64, 4] subgroup_size = 64, {mma_schedule = "
+            "#iree_gpu.mma_schedule<subgroup_m_count = 4, subgroup_n_count = 1>}>>",
+            True,
+            (64, 32, None, None, None, (4, 1, 1)),
+        ),
+    ],
+)
+def test_configurations_become_schedules(tmp_path, attributes, scale, wanted):
+    (op,) = read_text(tmp_path, function(f"{{{attributes}}}", "", scale=scale))
+    assert op.advice.schedule == attnc.Schedule(*wanted)
+    assert op.advice.for_gpu == ("gpu" in attributes)
+    assert_close(attnc.compile(op)(Q, K, V), weighted(scores(Q, K, 0.5 if scale else 1), V))
+
+
+def test_a_dispatch_with_its_normalising_generic_is_plain_attention():
+    kernel = compiled("dispatch")
+    q, k, v = normal(*[(2, 37, 16)] * 3, dtype=np.float16)
+    mask = np.random.default_rng(0).integers(-4, 4, (37, 37), np.int8)
+    mask[3] = 2
+    wanted = weighted(np.where(mask & 1, scores(q, k, 0.25), -np.inf), v).swapaxes(0, 1)
+    assert_close(kernel(q, k, v, mask), wanted, 2e-3)
+    report = kernel.report
+    assert report["file_schedule"]["value_tile"] == 8
+    assert report["score_repeats"] == 1
+    assert any("sized for a GPU" in note for note in report["notes"])
+    assert not any("Left out" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(("rows", "schedule"), [(40, attnc.Schedule(value_tile=8)), (1, None)])
+def test_carried_state_continues_a_softmax(rows, schedule):
+    kernel = compiled("carried", schedule=schedule)
+    q, k, v = normal((2, rows, 8), (2, 2600, 8), (2, 2600, 20))
+    mask = np.random.default_rng(0).integers(-4, 4, (rows, 2600), np.int8)
+    mask[0, :100] = 2
+    lowest = np.full((rows, 2), np.finfo(np.float32).min)
+    state = np.zeros((2, rows, 20), np.float32), lowest, np.zeros_like(lowest)
+    for part in (slice(100), slice(100, None)):
+        state = kernel(q, k[:, part], v[:, part], mask[:, part], *state)
+        assert np.isfinite(state[1]).all()
+    logits = np.where(mask & 1, scores(q, k, 0.5), -np.inf)
+    assert_close(state[1].T, logits.max(-1) / np.log(2))
+    assert_close(state[2].T, np.exp(logits - logits.max(-1, keepdims=True)).sum(-1), 1e-4)
+    assert_close(state[0] / state[2].T[..., None], weighted(logits, v))
+
+
+def test_a_function_keeps_its_own_arguments_and_its_mask_is_compiled_in():
+    (op,) = attnc.read_mlir(fixture("wrapped"))
+    assert op.op.mask_mod and not op.op.mask and not op.op.score_mod
+    x, kv = normal((1, 70, 2, 8), (2, 150, 16))
+    assert_close(attnc.compile(op)(x, kv), wrapped_formula(x, kv))
+
+
+@pytest.mark.parametrize("width", [3, 50])
+def test_a_region_sees_positions_constants_and_arguments(width):
+    q, k, v = normal(*[(2, 230, 8)] * 3)
+    distance = np.arange(230)[:, None] - np.arange(230)
+    logits = 2 * np.tanh(scores(q, k, 0.7) / 2) + np.array([-0.5, -0.125])[:, None, None] * distance
+    logits[:, (distance < 0) | (distance >= width)] = -np.inf
+    assert_close(compiled("region")(q, k, v, 0.7, width), weighted(logits, v))
+
+
+def test_integer_ops_round_and_wrap_as_mlir_does(tmp_path):
+    body = region(
+        "%i = iree_linalg_ext.index 1 : index",
+        "%j = iree_linalg_ext.index 3 : index",
+        "%d = arith.subi %i, %j : index",
+        "%three = arith.constant 3 : i8",
+        "%byte = arith.index_cast %d : index to i8",
+        "%a = arith.divsi %byte, %three : i8",
+        "%b = arith.remsi %byte, %three : i8",
+        "%c = arith.remui %byte, %three : i8",
+        "%ab = arith.muli %a, %b : i8",
+        "%abc = arith.addi %ab, %c : i8",
+        "%bias = arith.sitofp %abc : i8 to f32",
+        "%low = arith.cmpf ult, %score, %bias : f32",
+        "%new = arith.select %low, %bias, %score : f32",
+    )
+    d = np.arange(5)[:, None] - np.arange(7)
+    wanted = weighted(np.maximum(scores(Q, K, 0.5), np.fix(d / 3) * np.fmod(d, 3) + d % 256 % 3), V)
+    assert_close(run_text(tmp_path, function(region=body), Q, K, V), wanted)
+
+
+def test_each_op_of_a_model_stands_alone_and_names_what_is_left_out():
+    grouped, causal = map(attnc.compile, attnc.read_mlir(fixture("model")))
+    q, v, x = normal((1, 4, 20, 2), (1, 2, 3, 2), (1, 4, 33, 2))
+    k, keep = (np.arange(12) / 4 - 1).reshape(v.shape), np.array([[True, False, True]])
+    logits = np.where(keep, scores(q, k.repeat(2, 1), 0.75), -np.inf)
+    assert_close(grouped(q, v, keep), weighted(logits, v.repeat(2, 1)))
+    notes = " ".join(grouped.report["notes"])
+    assert "torch.aten.gelu (line 12)" in notes and "torch.aten.relu (line 14)" in notes
+    out, lse = causal(q, x, x)
+    logits = np.where(np.tri(20, 33, dtype=bool), scores(q, x, 2**-0.5), -np.inf)
+    assert_close(out, weighted(logits, x))
+    assert_close(lse, np.log(np.exp(logits).sum(-1)))
+
+
+@pytest.mark.parametrize(
+    "spelled", [str(K.tolist()), f'"0x{K.tobytes().hex()}"', "0.25"], ids=["list", "hex", "splat"]
+)
+def test_constant_operands(tmp_path, spelled):
+    before = f"\n%keys = util.unfoldable_constant dense<{spelled}> : tensor<2x7x4xf32>"
+    text = function(before=before).replace("ins(%q, %k,", "ins(%q, %keys,")
+    k = np.full_like(K, 0.25) if spelled == "0.25" else K
+    assert_close(run_text(tmp_path, text, Q, K * 0, V), weighted(scores(Q, k, 0.5), V))
+
+
+def test_dynamic_head_sizes_and_several_axes_in_a_role(tmp_path):
+    listed = ["m1, b, m0, k1", "k2a, k2b, k1, b", "n, k2b, k2a", "", "n, m0, b, m1"]
+    listed = ", ".join(f"affine_map<(b, m0, m1, k1, k2a, k2b, n) -> ({x})>" for x in listed)
+    four, three = "tensor<?x?x?x?xbf16>", "tensor<?x?x?xbf16>"
+    text = f"""func.func @f(%q: {four}, %k: {four}, %v: {three}, %s: bf16, %o: {four}) -> {four} {{
+      %0 = iree_linalg_ext.attention {{indexing_maps = [{listed}]}}
+        ins(%q, %k, %v, %s : {four}, {four}, {three}, bf16) outs(%o : {four}) {YIELD} -> {four}
+      return %0 : {four} }}"""
+    q, k, v, o = normal(
+        (9, 2, 3, 6), (5, 4, 6, 2), (7, 4, 5), (7, 3, 2, 9), dtype=ml_dtypes.bfloat16
+    )
+    weights = np.exp(0.5 * np.einsum("mbgd,ijdb->gbmij", q.astype(float), k.astype(float)))
+    wanted = np.einsum("gbmij,nji->ngbm", weights, v.astype(float)) / weights.sum((-1, -2))
+    assert_close(run_text(tmp_path, text, q, k, v, 0.5, o), wanted, 2e-2)
+
+
+def test_torch_in_gives_torch_out(tmp_path):
+    torch = pytest.importorskip("torch")
+    out = run_text(tmp_path, function(), *map(torch.from_numpy, (Q, K, V)))
+    assert isinstance(out, torch.Tensor)
+    assert_close(out.numpy(), weighted(scores(Q, K, 0.5), V))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((Q, K), "takes 3 arguments"),
+        ((Q[:, :4], K, V), "takes 2x5x4xf32"),
+        ((Q, K, V.astype(float)), "type float64"),
+        ((Q, K, "v"), "is a str"),
+    ],
+)
+def test_wrong_arguments_are_refused(tmp_path, arguments, cause):
+    with pytest.raises(attnc.InputError, match=cause):
+        run_text(tmp_path, function(), *arguments)
+
+
+def test_dynamic_sizes_that_disagree_are_refused():
+    q, k, v, mask = normal((3, 40, 24), (3, 9, 24), (3, 12, 8), (40, 9), dtype=np.float16)
+    with pytest.raises(attnc.InputError, match="9 against 8"):
+        compiled("dynamic")(q, k, v, mask)
