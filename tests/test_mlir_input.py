@@ -65,6 +65,7 @@ WRONG = {
     "bad constant": (function().replace("0.5", "half"), "2:27: 'half' is not a constant"),
     "flex": (FLEX, "2:10: attnc cannot compile torch.hop_flex_attention"),
     "op in a region": (function(region=region("%new = math.erf %score : f32")), "8:8: .*math.erf"),
+    "rounding": (function(region=region("%new = arith.truncf %score upward : f32 to f16")), "mode"),
     "attribute": (function(f"<{maps()}, is_causal = true>"), "4:10: .*is_causal"),
     "dropout": (fixture("model").read_text().replace(" 0.000000e+00", " 0.1"), "13:10: dropout"),
     "a blob's size": (fixture("model").read_text().replace("0x04000000", "0x"), "11 elements"),

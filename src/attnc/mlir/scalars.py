@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from attnc.ir.dtypes import BOOL, DType
-from attnc.mlir.lexer import after, first, inside
+from attnc.mlir.lexer import after, everything, first, inside
 from attnc.mlir.structure import Op
 from attnc.mlir.syntax import attributes, integer, parse_type, result_type
 from attnc.op import functions as f
@@ -73,6 +73,7 @@ _CASTS = (
     *("extf", "truncf", "extsi", "extui", "trunci", "index_cast", "index_castui"),
     *("sitofp", "uitofp", "fptosi", "fptoui"),
 )
+_ROUNDINGS = ("downward", "upward", "toward_zero", "to_nearest_away", "roundingmode")
 _UNSIGNED = ("divui", "remui", "shrui", "extui", "index_castui", "uitofp")
 _ORDER: dict[str, f.Function] = {
     **{"eq": f.eq, "lt": f.lt, "le": f.le},
@@ -125,6 +126,8 @@ def apply(op: Op, operands: Sequence[Traced]) -> Traced:
         kinds = {x.kind == "float" for x in operands[: 1 if name == "fpowi" else None]}
         if kinds | {dtype.is_float} != {name in _FLOAT}:
             op.fail(f"{op.name} is given values of the wrong type.")
+    if any(token.text in _ROUNDINGS for token in everything(op.tokens)):
+        op.refuse(f"{op.name} has a rounding mode, and attnc rounds only to the nearest.")
     if name in ("cmpi", "cmpf"):
         return _predicate(op, _CMPI if name == "cmpi" else _CMPF)(*operands)
     if name in _UNSIGNED:
