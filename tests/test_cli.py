@@ -11,7 +11,7 @@ import pytest
 from mlir.cases import assert_close, fixture, function, normal, scores, weighted
 
 from attnc.cli import main
-from attnc.kernel import Kernel
+from attnc.execute import Ready
 from attnc.pipeline import STAGES
 
 SHAPE = "2x5x4xf32,2x7x4xf32"
@@ -56,14 +56,14 @@ def cli(capsys, tmp_path, monkeypatch):
 def test_check_passes_and_would_notice_a_wrong_result(cli, monkeypatch, arguments):
     status, out, _ = cli("run", *arguments, "--check")
     assert (status, "check passed" in out) == (0, True)
-    run = Kernel._run
+    run = Ready.run_once
 
-    def spoiled(kernel, call):
-        results = run(kernel, call)
+    def spoiled(ready, tensors):
+        results = run(ready, tensors)
         (results[0] if isinstance(results, tuple) else results)[..., -1] += 0.05
         return results
 
-    monkeypatch.setattr(Kernel, "_run", spoiled)
+    monkeypatch.setattr(Ready, "run_once", spoiled)
     status, out, _ = cli("run", *arguments, "--check")
     assert (status, "check FAILED" in out) == (1, True)
 

@@ -207,6 +207,15 @@ def test_dynamic_head_sizes_and_several_axes_in_a_role(tmp_path):
     assert_close(run_text(tmp_path, text, q, k, v, 0.5, o), wanted, 2e-2)
 
 
+def test_a_repeated_call_reads_its_own_arrays(tmp_path):
+    kernel = attnc.compile(
+        *read_text(tmp_path, function().replace("ins(%q, %k, %v", "ins(%q, %v, %k"))
+    )
+    strided = np.repeat(V, 2, -1)[..., ::2]
+    for q, k, v in [(Q, K, K), (Q, K, V), (-Q, V, K), (Q, K, strided), (Q, K, strided[::-1])] * 2:
+        assert_close(kernel(q, k, v), weighted(scores(q, v, 0.5), k))
+
+
 def test_torch_in_gives_torch_out(tmp_path):
     torch = pytest.importorskip("torch")
     out = run_text(tmp_path, function(), *map(torch.from_numpy, (Q, K, V)))

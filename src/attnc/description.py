@@ -68,6 +68,21 @@ class Description:
         names = [name for name in self.op.operands if name not in self.op.results]
         return tuple(Argument(x, self.op.operands[x].dtype, self.shape(x)) for x in names)
 
+    @property
+    def passed_through(self) -> dict[str, int] | None:
+        """Each operand's place among the arguments, if a call does nothing else with them."""
+        if not self.wiring:
+            may_change = any(
+                isinstance(x, list) or callable(x) or hasattr(x, "shape") for x in self.options
+            )
+            return None if may_change else {x.name: n for n, x in enumerate(self.arguments)}
+        operands, results = self.wiring.operands, self.wiring.results
+        if any(x.kind != "argument" or not x.shape for x in operands.values()):
+            return None
+        if [(x.kind, x.detail) for x in results] != [("result", x) for x in self.op.results]:
+            return None
+        return {name: node.detail for name, node in operands.items()}
+
     def with_static_lengths(self) -> Description:
         # What an index array says is not known until the call.
         looked_up = {*INDIRECT, *(INDIRECT[dim][-1] for dim in self.op.indirect)}

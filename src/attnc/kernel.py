@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from attnc.compiled import Compiled, compiled_as, compiled_op
 from attnc.description import Description
 from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.execute import Ready
+from attnc.op.arrays import fingerprint, is_torch
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
 from attnc.runtime.jit import check_runs_here
@@ -25,6 +27,7 @@ from attnc.targets import find_target
 from attnc.targets.cpu import Cpu
 
 _NO_SCHEDULE = Schedule()
+_MOST_REMEMBERED = 64
 
 
 def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
@@ -146,6 +149,8 @@ class Kernel:
         self._description = description
         self._compiled = compiled
         self._request = request
+        self._places = description.passed_through or {}
+        self._recent: dict[Hashable, Ready] = {}
 
     def __repr__(self) -> str:
         return f"<Kernel {self._description.name} for {self._compiled.target.name}>"
@@ -173,8 +178,24 @@ class Kernel:
 
         Options that are left out keep the values that `describe` was given.
         """
+        prints = [] if run_time else [fingerprint(each) for each in arguments]
+        known = [each for each in prints if each]
+        key = tuple(layout for layout, _ in known) if len(known) == len(arguments) else ()
+        if ready := self._recent.get(key):  # checking would cost more than a small attention
+            return ready.run([(name, known[n][1]) for name, n in self._places.items()], arguments)
         call, finish = self._description.bind(arguments, run_time, refit=bool(self._request))
-        return finish(self._run(call))
+        ready = self._ready(call)
+        if key and self._is_repeatable(call, arguments, [address for _, address in known]):
+            if len(self._recent) >= _MOST_REMEMBERED:
+                self._recent.clear()
+            self._recent[key] = ready
+        return finish(ready.run_once(call.tensors))
+
+    def _is_repeatable(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> bool:
+        """Whether the call works on the caller's own arrays, and on nothing else."""
+        same_library = any(map(is_torch, arguments)) == is_torch(call.tensors["q"].owner)
+        wanted = {name: addresses[n] for name, n in self._places.items() if n < len(addresses)}
+        return same_library and wanted == {name: x.address for name, x in call.tensors.items()}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `manifest.json`, `kernel.o` and `kernel.h`. The C names come from the folder's."""
@@ -192,8 +213,8 @@ class Kernel:
             compiled = compiled_as(symbol, self._description.op, *self._request)
         return files_of(self._description, compiled)
 
-    def _run(self, call: Call) -> Any:
+    def _ready(self, call: Call) -> Ready:
         compiled = self._compiled
         if self._request and call.op is not self._description.op:
             compiled = compiled_op(call.op, *self._request)
-        return Ready(call, [(call, compiled)]).run_once(call.tensors)
+        return Ready(call, [(call, compiled)])

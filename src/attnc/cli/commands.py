@@ -130,7 +130,7 @@ def run(
     _ = kernel._compiled.executable
     ready = time.perf_counter()
     call, finish = kernel._description.bind(arrays, {}, refit=False)
-    raw = kernel._run(call)
+    raw = kernel._ready(call).run_once(call.tensors)
     results, done = _several(finish(raw)), time.perf_counter()
     if max(len(outputs), len(expected)) > len(results):
         raise InputError(
