@@ -19,6 +19,7 @@ SAVED_AS = {
     "tabs": lambda text: text.replace("  ", "\t").encode(),
     "comments": lambda text: text.replace("\n", ' // caf\xe9 "{<\n').encode("latin-1"),
     "dump": lambda text: (BANNER + text + BANNER + "module {}\n" + BANNER + text).encode(),
+    "a banner after the aliases": lambda text: text.replace("\nfunc", f"\n{BANNER}func").encode(),
     "split": lambda text: ("#q = 1\n// -----\n" + text).encode(),
 }
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.mlir"))

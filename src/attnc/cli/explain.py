@@ -28,12 +28,13 @@ _FIELDS = {
     "key_splits": "the most parts into which a row's keys are cut",
 }
 _RIVALS = 3
+_SMALL_BYTES = 256
 
 
 def headline(kernel: Kernel) -> str:
     described = kernel._description
     operands = ", ".join(f"{each.name} {each}" for each in described.arguments)
-    return f"{described.name} on {kernel.report['target']}: {operands}"
+    return f"{described.name} on {kernel.report['target']}: {operands or 'no arguments'}"
 
 
 def stage_text(kernel: Kernel, stage: str) -> str:
@@ -63,7 +64,7 @@ def show_page(kernel: Kernel) -> None:
     used, limit = report["memory_bytes"], report["memory_limit_bytes"]
     _heading(f"Scratch memory: {used:,} of {limit:,} bytes per thread ({used / limit:.1%})")
     headings = ["kernel", "buffer", "type", "shape", "offset", "bytes"]
-    show_table(map(_buffer, report["buffers"]), headings, right=[4, 5])
+    show_table(_buffers(report["buffers"]), headings, right=[4, 5])
     show("  Buffers that are never alive together may share an offset.")
     _heading("Notes")
     show_table(("-", note) for note in report["notes"])
@@ -121,7 +122,15 @@ def _rivals(kernel: Kernel) -> Iterator[list[object]]:
             yield [*tiles, f"{cost / ranked[won]:.3f}", fate]
 
 
-def _buffer(buffer: dict[str, Any]) -> list[str]:
-    shape = " x ".join(f"{size} {axis}" for axis, size in buffer["shape"].items())
-    sizes = [f"{buffer[name]:,}" for name in ("offset_bytes", "size_bytes")]
-    return [buffer["kernel"], buffer["name"], buffer["type"], shape, *sizes]
+def _buffers(buffers: list[dict[str, Any]]) -> Iterator[list[str]]:
+    """Small temporaries share one line. `--stage plan` lists them all."""
+    small = []
+    for buffer in buffers:
+        if buffer["name"] == "temporary" and buffer["size_bytes"] <= _SMALL_BYTES:
+            small.append(buffer["size_bytes"])
+            continue
+        shape = " x ".join(f"{size} {axis}" for axis, size in buffer["shape"].items())
+        sizes = [f"{buffer[name]:,}" for name in ("offset_bytes", "size_bytes")]
+        yield [buffer["kernel"], buffer["name"], buffer["type"], shape, *sizes]
+    if small:
+        yield ["", f"{len(small)} small temporaries", "", "", "", f"{sum(small):,}"]

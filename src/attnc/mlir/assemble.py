@@ -180,7 +180,7 @@ def _finished(
     numbers = {name: 0 for name in operands if name.startswith("number")}
     views = tuple(stand_in(Operand(x.dtype, ()), (1,) * len(x.shape)) for x in tables)
     if scoring.has_mask:
-        notes.append("The mask is computed from positions, so it is compiled in.")
+        notes.append("The mask reads no tensor, so it is compiled in.")
     if any(node.kind in ("map", "cast") and node.shape for node in in_order(nodes)):
         notes.append("Casts and elementwise ops around the op run in NumPy, outside the kernel.")
     if heads := [x for x in op.roles.head_dim + op.roles.value_dim if x in described.dynamic]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +14,7 @@ from attnc.description import Description
 from attnc.errors import InputError
 from attnc.mlir.assemble import assemble
 from attnc.mlir.iree_ops import IREE_OPS, read_iree_op
-from attnc.mlir.lexer import sections
+from attnc.mlir.lexer import Tokens, sections
 from attnc.mlir.normalise import normalised
 from attnc.mlir.structure import Module, Op
 from attnc.mlir.text import Text
@@ -40,26 +43,41 @@ class Site(NamedTuple):
         return replace(description, notes=(*description.notes, *self.notes))
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Millions of tokens, none of them garbage, would spend half their time being searched."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def find_sites(name: str, data: bytes) -> list[Site]:
-    """In file order. Of a function that an IR dump prints several times, the last copy counts."""
-    text = Text(name, data)
+    """In file order. Later passes cut an op into tiles, so of an IR dump the first copy counts."""
+    text, aliases = Text(name, data), dict[str, Tokens]()
     groups: dict[object, list[Site]] = {}
     for tokens, is_dump in sections(text):
         found: dict[Op | None, list[Op]] = {}
-        for op in Module(text, tokens).body.walk():
+        for op in Module(text, tokens, aliases).body.walk():
             if _ATTENTION.search(operator_name(op)) and not op.name.startswith(_PATTERNS):
                 found.setdefault(op.function, []).append(op)
         copies = Counter[str]()
         for function, ops in found.items():
             symbol = (function.symbol if function else "") or "attention"
             copies[symbol] += 1
-            key = (symbol, copies[symbol]) if is_dump else ops[0]
-            note = f"The dump prints {symbol} more than once; this is its last copy with the op."
-            notes, alone = (note,) * (key in groups), len(ops) == 1
-            groups[key] = [
-                Site(op, symbol, symbol if alone else f"{symbol}_{position}", alone, notes)
-                for position, op in enumerate(ops)
-            ]
+            key, alone = (symbol, copies[symbol]) if is_dump else ops[0], len(ops) == 1
+            if key in groups:
+                note = f"The dump prints {symbol} more than once; this is the first with the op."
+                groups[key] = [site._replace(notes=(note,)) for site in groups[key]]
+            else:
+                groups[key] = [
+                    Site(op, symbol, symbol if alone else f"{symbol}_{position}", alone)
+                    for position, op in enumerate(ops)
+                ]
     if not groups:
         raise InputError(
             f"{name}:1:1: There is no attention op in the file. If IREE has already decomposed "

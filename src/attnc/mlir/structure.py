@@ -7,7 +7,7 @@ mean nothing.
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple, NoReturn
@@ -25,11 +25,13 @@ _MOST_RESULTS = 10_000
 class Module:
     """One section of a file."""
 
-    def __init__(self, text: Text, tokens: Tokens) -> None:
+    def __init__(self, text: Text, tokens: Tokens, shared: dict[str, Tokens]) -> None:
+        """`shared` gathers every section's aliases, for one that lacks its own."""
         self.text = text
-        self.aliases: dict[str, Tokens] = {}
+        self.aliases = ChainMap({}, shared)
         self.resources: dict[str, Token] = {}
         self.body = Region(self, None, tokens)
+        shared.update(self.aliases.maps[0])
 
     @cached_property
     def globals(self) -> dict[str, Op]:
