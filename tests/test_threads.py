@@ -143,3 +143,23 @@ def test_cores_are_limited_by_affinity_and_quota(monkeypatch, quota, usable):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)), raising=False)
     monkeypatch.setattr(cores, "cgroup_quota", lambda: quota)
     assert cores.usable_cores.__wrapped__() == usable
+
+
+def test_a_child_forked_while_another_thread_loads_a_kernel_can_load_its_own():
+    source = """
+        import os, signal, threading, time
+        import numpy as np
+        import attnc
+        from attnc.emit.machine_code import llvm_lock
+
+        q = np.ones((1, 8), "f4")
+        first, second = (attnc.compile(attnc.describe(x, x, x)) for x in (q, q.astype("f8")))
+        with llvm_lock:  # as a third thread would hold it, to compile
+            threading.Thread(target=first, args=(q, q, q)).start()
+            time.sleep(0.5)
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(int(second(*[q.astype("f8")] * 3).sum()))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(textwrap.dedent(source)).strip() == "8"

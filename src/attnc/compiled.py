@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from attnc.emit.abi import ENTRY, Signature
 from attnc.emit.machine_code import llvm_lock, object_code
 from attnc.errors import InputError
 from attnc.ir.dtypes import DType
+from attnc.lazy import lazy_property
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule
 from attnc.runtime import cache
@@ -35,7 +36,7 @@ class Compiled:
     report: dict[str, Any]
     entry: str = ENTRY
 
-    @cached_property
+    @lazy_property
     def executable(self) -> Executable:
         check_runs_here(self.target)
         return Executable(self.code, self.signature, self.report["memory_bytes"], self.entry)

@@ -6,13 +6,13 @@ AttentionOp + Schedule -> tile IR -> place -> plan -> vectorize -> lane IR -> LL
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from attnc.emit.cpu_module import cpu_module
 from attnc.emit.machine_code import assembly, object_code
 from attnc.ir.nodes import Program
 from attnc.ir.printer import print_program
 from attnc.ir.verify import verify
+from attnc.lazy import lazy_property
 from attnc.lower.listing import print_plans, print_steps
 from attnc.lower.place import place
 from attnc.lower.plan import Plan, plan
@@ -30,23 +30,23 @@ class Lowering:
     tile: Program
     target: Cpu
 
-    @cached_property
+    @lazy_property
     def placed(self) -> list[list[Step]]:
         return [place(kernel.body, self.target) for kernel in verify(self.tile).kernels]
 
-    @cached_property
+    @lazy_property
     def plans(self) -> list[Plan]:
         return [plan(steps) for steps in self.placed]
 
-    @cached_property
+    @lazy_property
     def lane(self) -> Program:
         return verify(vectorize(self.tile, self.placed, self.plans, self.target))
 
-    @cached_property
+    @lazy_property
     def llvm(self) -> str:
         return cpu_module(self.lane, self.target)
 
-    @cached_property
+    @lazy_property
     def code(self) -> bytes:
         return object_code(self.llvm, self.target)
 

@@ -15,7 +15,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+
+from attnc.lazy import lazy_property
 
 ENTRY = "attnc_run"
 CLAIMED = 0  # items handed out; starts at zero
@@ -39,7 +40,7 @@ class Signature:
         """From any nested sequences, such as those that JSON gives back."""
         return cls(tuple(map(tuple, tensors)), tuple(map(tuple, scalars)))  # type: ignore[arg-type]
 
-    @cached_property
+    @lazy_property
     def words(self) -> dict[str, int]:
         """Where each parameter starts in the block."""
         sizes = [(name, 1 + rank) for name, rank in self.tensors]
@@ -49,7 +50,7 @@ class Signature:
             position += size
         return words
 
-    @cached_property
+    @lazy_property
     def format(self) -> str:
         """The block, for the `struct` module."""
         integers = HEADER_WORDS + sum(1 + rank for _, rank in self.tensors)

@@ -17,11 +17,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import F32, F64, DType
+from attnc.lazy import lazy_property
 from attnc.op.formula import Formula
 
 LARGEST_HEAD = 4096
@@ -100,15 +100,15 @@ class AttentionOp:
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy_property
     def _hash(self) -> int:
         return hash(tuple(getattr(self, each.name) for each in fields(self)))
 
-    @cached_property
+    @lazy_property
     def roles(self) -> Roles:
         return infer_roles(self.q.axes, self.k.axes, self.v.axes, self.out.axes, self.names)
 
-    @cached_property
+    @lazy_property
     def static_sizes(self) -> Mapping[str, int]:
         return dict(self.sizes)
 
@@ -128,7 +128,7 @@ class AttentionOp:
         """The type of scores, of sums and of the lse."""
         return F64 if self.q.dtype is F64 else F32
 
-    @cached_property
+    @lazy_property
     def operands(self) -> Mapping[str, Operand]:
         """Inputs, then results."""
         named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask}
@@ -140,11 +140,11 @@ class AttentionOp:
             named["lse"] = Operand(self.sum_type, dims)
         return {name: operand for name, operand in named.items() if operand}
 
-    @cached_property
+    @lazy_property
     def results(self) -> tuple[str, ...]:
         return tuple(name for name in ("out", "lse", "max", "sum") if name in self.operands)
 
-    @cached_property
+    @lazy_property
     def indirect(self) -> frozenset[str]:
         """The dimensions in use that are reached through an index array."""
         return frozenset(INDIRECT) & {name for dim in self.q.dims + self.k.dims for name in dim}
