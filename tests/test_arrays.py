@@ -158,7 +158,7 @@ def test_any_nonzero_byte_of_a_mask_is_true(rng):
     assert_accurate(attnc.attention(q, k, v, mask=mask.view(bool)), q, k, v, mask=mask > 0)
 
 
-@pytest.mark.parametrize("offset", [2**31, -(2**31), 10**30, -(10**30)])
+@pytest.mark.parametrize("offset", [2**31, -(2**31), 10**30, -(10**30), 10**400])
 def test_offsets_and_windows_of_any_size(rng, offset):
     q, k, v = qkv(rng, 20, 30)
     out = attnc.attention(q, k, v, causal=True, q_offset=offset)

@@ -170,13 +170,14 @@ def _positions(
         offsets = per_entry("q_offset", integers("q_offset", offset), batch, "batch entry")
         arrays["q_offsets"] = offsets
         farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
-    offset = max(-(2**62), min(offset, 2**62)) if type(offset) is int else 0
+    offset = offset if type(offset) is int else 0
     left, right = math.inf, math.inf
     if options.window is not None:
         left, right = map(window_side, pair("window", options.window, "(left, right)"))
     right = 0 if flag("causal", options.causal) else right
     if not (op.score_mod or op.mask_mod):  # then only the band feels the offset, however large
-        left, right, offset = left - offset, right + offset, 0
+        left = left if left == math.inf else left - offset
+        right, offset = right if right == math.inf else right + offset, 0
     if op.band or op.score_mod or op.mask_mod:
         reach = max(queries + max(farthest, abs(offset)), *sizes.values())
         if reach >= SMALL:

@@ -106,4 +106,4 @@ def window_side(value: Any) -> float:
         raise InputError(
             f"A side of window is {value!r}; give a count from 0, or None for no bound."
         )
-    return min(int(value), 2**64)
+    return int(value)
