@@ -34,7 +34,8 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     """The op that `attention` would compile for these arguments. Pass it to `compile`."""
     given = Options().updated(options)
     views = views_of(q, k, v, given)
-    call, mods = prepare(views, given), trace_mods(given, views["q"])
+    mods = trace_mods(given, views["q"])
+    call = prepare(views, given, mods)
     return Description(call.op, call.sizes, given._replace(mask=None, out=None), captured=mods)
 
 

@@ -33,9 +33,10 @@ _op = lru_cache(maxsize=1024)(AttentionOp)  # an equal op is checked once
 _roles = lru_cache(maxsize=1024)(infer_roles)
 
 
-def prepare(views: Mapping[str, View], options: Options) -> Call:
+def prepare(views: Mapping[str, View], options: Options, mods: Mods | None = None) -> Call:
+    """`mods` saves tracing them, if the caller already has."""
     result_type = _check_types(views)
-    maps, mods = maps_for(views, options), trace_mods(options, views["q"])
+    maps, mods = maps_for(views, options), mods or trace_mods(options, views["q"])
     aligned = {name: padded(view, len(maps.dims[name])) for name, view in views.items()}
     axes = [Operand(result_type, maps.dims[name]).axes for name in ("q", "k", "v", "out")]
     roles = _roles(*axes, maps.names)
