@@ -14,7 +14,7 @@ from attnc.calls.bind import Mods
 from attnc.description import Description, stand_in
 from attnc.mlir import shaping
 from attnc.mlir.draft import Draft, blamed_on
-from attnc.mlir.follow import Follower, argument_type
+from attnc.mlir.follow import Follower, argument_type, import_of
 from attnc.mlir.left_out import left_out
 from attnc.mlir.lexer import first
 from attnc.mlir.scoring import Scoring, read_scoring
@@ -82,9 +82,8 @@ def _function_arguments(body: Region) -> tuple[list[Argument], dict[Definition, 
         if first(tokens[2:]) == "!hal.fence":
             continue
         definition, type = Definition(body, position), argument_type(body, position)
-        imports = [x for x in body.users.get(definition, ()) if x.name == "hal.tensor.import"]
-        if type is None and len(imports) == 1:
-            definition, type = Definition(imports[0], 0), result_type(imports[0])
+        if type is None and (made := import_of(definition)):
+            definition, type = Definition(made, 0), result_type(made)
         if type:
             known[definition] = shaping.argument(len(arguments), type)
         arguments.append(Argument(tokens[0].text[1:], *(type or (None, ()))))

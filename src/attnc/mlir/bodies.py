@@ -54,9 +54,8 @@ class Body:
             if not 0 <= dim < len(axes):
                 op.fail(f"{op.name} names dimension {dim}, but there are {len(axes)}.")
             return self.trace.add("axis", "int", detail=axes[dim])
-        if op.name in CONSTANTS or op.name == "tensor.dim":
-            names = [name for name, x in region.definitions.items() if x.owner is op]
-            return self._captured(op, Token(next(iter(names), "%"), op.at))
+        if op.names and (op.name in CONSTANTS or op.name == "tensor.dim"):
+            return self._captured(op, op.names[0])
         if op.name == "tensor.extract" and op.operands:
             places = [x for group in op.header for x in group.inside if x.text[0] == "%"]
             indices = [self._value(op, x, region, known) for x in places[op.is_generic :]]
@@ -76,10 +75,10 @@ class Body:
     def _value(
         self, op: Op, token: Token, region: Region, known: dict[Definition, Traced]
     ) -> Traced:
-        definition = region.find(token.text)
+        definition = op.definition_of(token)
         if definition in known:
             return known[definition]
-        if definition in region.definitions.values():
+        if definition and isinstance(definition.owner, Op) and definition.owner.region is region:
             op.fail(f"{token.text} is used before it is defined.", [token])
         return self._captured(op, token)
 
@@ -97,7 +96,7 @@ class Body:
                 slot = inputs.setdefault(self._inputs[int(term.detail or 0)], len(inputs))
                 formula[position] = term._replace(detail=slot)
         names = [term.name for term in formula]
-        if names in (["input"], ["input", "narrow"]):
+        if names == ["input"] or (names == ["input", "narrow"] and formula[1].detail == dtype.name):
             (source,) = inputs
             if not source.shape:
                 return shaping.spread(shaping.cast(source, dtype), (), shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +43,8 @@ class _Dense:
 
     def _flat(self, count: int) -> Array:
         dtype, is_resource = self.type.dtype, self.data.text[0] == '"'
-        text = self.data.text if is_resource else self.data.text.partition("<")[2][:-1].strip()
+        text = self.data.text if is_resource else self.data.text.partition("<")[2][:-1]
+        text = re.sub("//.*", "", text).strip()
         if not text.startswith('"0x'):
             values = numbers(text, dtype)
         else:
@@ -69,9 +71,13 @@ def parse_constant(op: Op, tokens: Tokens) -> Node:
     word = first(tokens)
     if word in ("true", "false"):
         return shaping.scalar(word == "true", BOOL)
-    implied = _IMPLIED.get(op.name)
+    if word == "sparse" or (word[:1] == "#" and "." in word):  # such as a parameter, kept elsewhere
+        op.refuse(f"attnc cannot read a constant that is given as {word[:60]}.")
+    implied = _IMPLIED.get(op.name, F64 if len(tokens) == 1 and "." in word else None)
     type = Type(implied) if implied else parse_type(op, after(tokens, ":"))
     if not word.startswith("dense"):
+        if first(tokens[1:]) not in ("", ":", "{"):
+            op.fail(f"Expected a colon after {quoted(tokens)}, not {quoted(tokens[1:])}.", tokens)
         try:
             if not type.shape:
                 return shaping.scalar(number(word, type.dtype), type.dtype)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from attnc.errors import Error, InputError, UnsupportedError
+from attnc.errors import Error, UnsupportedError
 from attnc.ir.dtypes import F32, I64
 from attnc.mlir import reshapes, scalars, shaping
 from attnc.mlir.bodies import Body
 from attnc.mlir.constants import CONSTANTS, constant_of, parse_constant
-from attnc.mlir.lexer import Token, after, everything, inside
-from attnc.mlir.structure import FUNCTIONS, Definition, Op, Region
+from attnc.mlir.lexer import Token, after, everything, first, inside
+from attnc.mlir.structure import FUNCTIONS, BadName, Definition, Op, Region
 from attnc.mlir.syntax import (
     Map,
     Type,
@@ -22,6 +22,7 @@ from attnc.mlir.syntax import (
     attributes,
     find,
     ins_and_outs,
+    integer,
     parse_maps,
     parse_type,
     result_type,
@@ -29,6 +30,9 @@ from attnc.mlir.syntax import (
 from attnc.wiring import Node, Size, in_order
 
 _LONGEST_CHAIN = 48
+_GIVES_AN_INDEX = (  # whatever type its text ends with
+    *("tensor.dim", "tensor.rank", "memref.dim", "affine.apply", "affine.min", "affine.max"),
+)
 _UNCHANGED = (
     *("util.optimization_barrier", "util.assume.int", "hal.tensor.export", "hal.tensor.barrier"),
     *("torch_c.from_builtin_tensor", "torch_c.to_builtin_tensor", "torch.tensor_static_info_cast"),
@@ -36,10 +40,6 @@ _UNCHANGED = (
     *("flow.dispatch.workload.ordinal", "iree_tensor_ext.dispatch.workload.ordinal"),
     *("flow.tensor.tie_shape", "flow.dispatch.tie_shape", "torch_c.from_f64"),
 )
-
-
-class Undefined(InputError):
-    """Unlike a fault inside an op that could be left out, this one is always reported."""
 
 
 class Follower:
@@ -57,14 +57,14 @@ class Follower:
         return shaping.unknown(node.detail, type)
 
     def value(self, op: Op, token: Token) -> Node:
-        definition, place = op.region.find(token.text), op.region.module.text.place
+        definition, place = op.definition_of(token), op.region.module.text.place
         if definition is None:
             for outer in op.ancestors:  # loops and the like name values in syntax of their own
                 if any(x.text == token.text for x in everything(outer.header)):
                     return shaping.unknown(outer, Type(I64))
-            raise Undefined(f"{place(token.at)}: {token.text} is not defined.")
+            raise BadName(f"{place(token.at)}: {token.text} is not defined.")
         if definition in self._open:
-            raise Undefined(f"{place(token.at)}: {token.text} is defined in terms of itself.")
+            raise BadName(f"{place(token.at)}: {token.text} is defined in terms of itself.")
         if definition not in self.known:
             self._open.add(definition)
             self.known[definition] = self._defined(*definition)
@@ -79,7 +79,7 @@ class Follower:
         try:
             if len(self._open) <= _LONGEST_CHAIN:
                 return self._result(owner, position)
-        except Undefined:
+        except BadName:
             raise
         except UnsupportedError:
             pass
@@ -185,8 +185,12 @@ def argument_type(region: Region, position: int) -> Type | None:
 
 
 def _best_guess(op: Op, position: int) -> Type:
+    if op.name in _GIVES_AN_INDEX:
+        return Type(I64)
     try:
         type = result_type(op, position if op.result_count > 1 else -1)
+        if op.name == "tensor.extract":
+            return Type(type.dtype)
         return type._replace(dtype=scalars.element_type(op)) if ".cmp" in op.name else type
     except Error:
         return Type(F32)
@@ -224,6 +228,26 @@ def _dim(follower: Follower, op: Op) -> Node:
     return shaping.as_node(shape[dim])
 
 
+def _view_dim(follower: Follower, op: Op) -> Node:
+    """A buffer view has the sizes of the tensor that it is imported as."""
+    view = op.region.find(first(op.operands or inside(op.header, "<")))
+    if view is None or not isinstance(view.owner, Region) or not (made := import_of(view)):
+        raise UnsupportedError
+    shape = follower.value(made, made.names[0]).shape
+    dim = integer(op, attributes(op).get("index") or inside(op.header, "["))
+    if not 0 <= dim < len(shape):
+        raise UnsupportedError
+    return shaping.as_node(shape[dim])
+
+
+def import_of(argument: Definition) -> Op | None:
+    """The one op that makes a tensor of a buffer view."""
+    assert isinstance(argument.owner, Region)
+    users = argument.owner.users.get(argument, ())
+    imports = [op for op in users if op.name == "hal.tensor.import" and op.names]
+    return imports[0] if len(imports) == 1 else None
+
+
 def _extract(follower: Follower, op: Op) -> Node:
     source = follower.data(op, op.operands)
     if any(size != 1 for size in source.shape):
@@ -241,6 +265,6 @@ def _global(follower: Follower, op: Op) -> Node:
 _MAKERS: dict[str, Callable[[Follower, Op], Node]] = {
     **{"tensor.empty": _empty, "linalg.fill": _fill, "util.global.load": _global},
     **{"tensor.splat": _splat, "flow.tensor.splat": _splat},
-    **{"tensor.dim": _dim, "torch.aten.size.int": _dim},
+    **{"tensor.dim": _dim, "torch.aten.size.int": _dim, "hal.buffer_view.dim": _view_dim},
     **{"tensor.extract": _extract, "torch.aten.item": _extract},
 }

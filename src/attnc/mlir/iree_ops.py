@@ -80,7 +80,10 @@ def _maps(source: Op, uses: dict[str, Use], types: dict[str, Type]) -> tuple[Map
         if "mask" in uses or source.name == ONLINE:
             source.fail(f"{source.name} with these operands needs indexing_maps.")
         maps, rank = dict[str, tuple[int, ...]](_IMPLIED_MAPS), 5
-        if first(given.get("transpose_v", ())) == "true":
+        transposed = first(given["transpose_v"]) if "transpose_v" in given else "false"
+        if transposed not in ("true", "false"):
+            source.fail("transpose_v must be true or false.")
+        if transposed == "true":
             maps["v"] = (0, 4, 3)
     else:
         parsed = parse_maps(source, given["indexing_maps"])

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 
 from attnc.mlir.constants import CONSTANTS
 from attnc.mlir.draft import Draft
 from attnc.mlir.lexer import first
-from attnc.mlir.structure import Definition, Op
+from attnc.mlir.structure import FUNCTIONS, Definition, Op
 from attnc.mlir.syntax import result_types
 from attnc.wiring import Node
 
 _LOADS = ("dispatch.tensor.load", "load_from_buffer", "hal.tensor.import")
 _STORES = ("dispatch.tensor.store", "store_to_buffer", "return")
 _PLUMBING = (*_LOADS, *CONSTANTS, "tensor.empty", "linalg.fill")
+_MODULES = ("module", "builtin.module")
 _MOST_NAMED = 12
 
 
@@ -31,6 +33,8 @@ def left_out(draft: Draft, arguments: Mapping[str, Node]) -> Iterator[str]:
     takers = [user for user in dict.fromkeys(users) if not user.name.endswith(_STORES)]
     for taker in takers:
         yield f"Left out: {taker} after it, which takes its result."
+    for outer in takewhile(lambda op: op.name not in (*FUNCTIONS, *_MODULES), source.ancestors):
+        yield f"Left out: {outer} around it, and all that follows that."
     if any(op.name.endswith(_STORES[:2]) for op in source.region.ops[-_MOST_NAMED:]):
         named = {source, *makers, *takers, *(definition.owner for definition in made)}
         if others := [str(op) for op in _fused(source.region.ops) if op not in named]:

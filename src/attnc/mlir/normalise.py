@@ -7,7 +7,7 @@ from dataclasses import replace
 from attnc.mlir import shaping
 from attnc.mlir.draft import Draft
 from attnc.mlir.follow import Follower
-from attnc.mlir.lexer import Token, first
+from attnc.mlir.lexer import first
 from attnc.mlir.structure import Definition
 from attnc.mlir.syntax import find, result_type
 from attnc.op.attention_op import Operand
@@ -50,10 +50,9 @@ def _as_plain(draft: Draft) -> Draft | None:
     if (out, total) != (0, 0) or peak is None or peak > _NO_MAX_YET or len(users) != 1:
         return None
     (user,) = users
-    names = [name for name, x in user.region.definitions.items() if x.owner is user]
-    if user.name != "linalg.generic" or len(names) != 1:
+    if user.name != "linalg.generic" or user.result_count != 1:
         return None
-    node = follower.value(user, Token(names[0], user.at))
+    node = follower.value(user, user.names[0])
     if node.kind != "map" or len(node.detail) > _LONGEST or node.dtype.size_bytes == 1:
         return None
     leaves = [x.inputs[0] if x.kind == "spread" else x for x in node.inputs]

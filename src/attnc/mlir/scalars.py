@@ -38,7 +38,7 @@ def _below(a: Traced, b: Traced) -> Traced:
     """a < b, where a negative number stands for a very large one."""
     result = f.lt(a, b)
     for x in (a, b):
-        if x.kind != "bool" and not _never_negative(x):
+        if not _never_negative(x):
             result = f.differ(result, f.lt(x, x.trace.const(0)))
     return result
 
@@ -128,12 +128,12 @@ def apply(op: Op, operands: Sequence[Traced]) -> Traced:
             op.fail(f"{op.name} is given values of the wrong type.")
     if any(token.text in _ROUNDINGS for token in everything(op.tokens)):
         op.refuse(f"{op.name} has a rounding mode, and attnc rounds only to the nearest.")
-    if name in ("cmpi", "cmpf"):
-        return _predicate(op, _CMPI if name == "cmpi" else _CMPF)(*operands)
     if name in _UNSIGNED:
         operands = [_zero_extended(op, x) for x in operands]
-    elif name in _CASTS and operands[0].kind == "bool":
-        operands = [f.neg(operands[0])]  # as a signed integer, true is -1
+    elif name not in ("andi", "ori", "xori", "select"):  # as a signed integer, true is -1
+        operands = [f.neg(x) if x.kind == "bool" else x for x in operands]
+    if name in ("cmpi", "cmpf"):
+        return _predicate(op, _CMPI if name == "cmpi" else _CMPF)(*operands)
     result = function(*operands)
     if dtype is BOOL and result.kind != "bool":
         return f.as_kind(f.both(f.as_kind(result, "int"), result.trace.const(1)), "bool")

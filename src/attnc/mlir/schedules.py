@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from attnc.description import Advice
-from attnc.mlir.draft import blamed_on
+from attnc.errors import ScheduleError
 from attnc.mlir.lexer import Tokens, everything, first, inside
 from attnc.mlir.structure import Op
 from attnc.mlir.syntax import attributes, described, entries, find, integer, integers, items
@@ -35,7 +37,7 @@ def read_schedule(
         return None, []
     fields = entries(inside(config, "<"))
     parallel, serial = _levels(source, fields, has_scale=has_scale)
-    tiles, notes = {}, []
+    tiles, notes = dict[str, Any](), []
     for role, members in roles._asdict().items():
         levels = serial if role in ("key", "head_dim") else parallel
         tile = _tile(source, levels, axes, members, sizes)
@@ -49,6 +51,7 @@ def read_schedule(
     subgroups = _subgroups(source, [*source.tokens, *launch], axes, roles) if for_gpu else None
     unused = [name for name in fields if name not in (*_PARALLEL, *_SERIAL, "tile_sizes")]
     unused += ["the inner levels of tile_sizes"] * (len(serial) > 1 and "tile_sizes" in fields)
+    unused += [first(config)] * bool(config and not fields)
     unused += ["decomposition_config"] * ("decomposition_config" in given)
     if launch:
         keys = list(entries(inside(inside(launch, "<"), "{")))
@@ -56,8 +59,12 @@ def read_schedule(
         unused.append(f"translation_info ({', '.join(['the pipeline', *keys])})")
     if unused:
         notes.append(f"These have no meaning on a CPU, and were ignored: {', '.join(unused)}.")
-    with blamed_on(source):
-        schedule = Schedule(subgroups=subgroups, fused=None, **tiles)
+    schedule = Schedule()
+    for name, size in (tiles | {"subgroups": subgroups}).items():
+        try:
+            schedule = replace(schedule, **{name: size})
+        except ScheduleError:
+            notes.append(f"The file's {name}, {size}, is out of range, and was ignored.")
     return Advice(schedule, for_gpu) if str(schedule) else None, notes
 
 

@@ -12,14 +12,19 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 
+from attnc.errors import InputError
 from attnc.mlir.lexer import DEEPEST, Token, Tokens, after, everything, first, inside, split
 from attnc.mlir.text import Text
 
 FUNCTIONS = ("func.func", "util.func", "func")
 RETURNS = ("return", "func.return", "util.return")
-_OP_NAME = re.compile(r'"?[a-z_][\w$]*\.[\w$.]+"?|module|return|func')
+_OP_NAME = re.compile(r'"?[a-z_][\w$]*\.[\w$.]+"?|module|return|func|call')
 _LONGEST_ALIAS = 100_000  # tokens, once the aliases inside it are spelled out
 _MOST_RESULTS = 10_000
+
+
+class BadName(InputError):
+    """Unlike a fault inside an op that could be left out, this one is always reported."""
 
 
 class Module:
@@ -30,6 +35,7 @@ class Module:
         self.text = text
         self.aliases = ChainMap({}, shared)
         self.resources: dict[str, Token] = {}
+        self.redefinitions: dict[Definition, Token] = {}
         self.body = Region(self, None, tokens)
         shared.update(self.aliases.maps[0])
 
@@ -96,6 +102,7 @@ class Region:
                 digits = count[-1].text if count else "1"
                 if not (digits.isdigit() and len(digits) < 6 and int(digits) <= _MOST_RESULTS):
                     op.fail(f"{name.text} is given {digits[:20]} results.")
+                op.names.append(name)
                 for position in range(int(digits)):
                     self._define(name, position, Definition(op, op.result_count))
                     op.result_count += 1
@@ -107,7 +114,10 @@ class Region:
                 self.arguments.append(argument)
 
     def _define(self, name: Token, position: int, definition: Definition) -> None:
-        self.definitions.setdefault(f"{name.text}#{position}", definition)
+        # Unknown syntax may only look like a second definition, so it is a fault once it is used.
+        earlier = self.definitions.setdefault(f"{name.text}#{position}", definition)
+        if earlier is not definition:
+            self.module.redefinitions[earlier] = name
 
     def find(self, name: str) -> Definition | None:
         key = name if "#" in name else f"{name}#0"
@@ -136,6 +146,7 @@ class Op:
         self.region, self.at = region, head.at
         self.name = head.text.strip('"')
         self.is_generic = head.text.startswith('"')
+        self.names: list[Token] = []  # of its results; `%a:2` is one name
         self.result_count = 0
         self.regions: list[Region] = []
         self.header = [token for token in rest if not self._take_regions(token)]
@@ -159,6 +170,12 @@ class Op:
     def operands(self) -> Tokens:
         tokens = inside(self.header, "(") if self.is_generic else self.header
         return [token for token in tokens if token.text[0] == "%"]
+
+    def definition_of(self, name: Token) -> Definition | None:
+        module, definition = self.region.module, self.region.find(name.text)
+        if definition and (again := module.redefinitions.get(definition)):
+            raise BadName(f"{module.text.place(again.at)}: {again.text} is defined twice.")
+        return definition
 
     @property
     def symbol(self) -> str:

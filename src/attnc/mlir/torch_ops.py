@@ -58,7 +58,9 @@ def _tm_tensor(source: Op) -> tuple[dict[str, Use], Options, bool]:
     options = Options()
     for name, value in attributes(source).items():
         if name == "scale":
-            options = Options(scale=shaping.uniform_value(parse_constant(source, value)))
+            if (scale := parse_constant(source, value)).shape:
+                source.fail("The scale must be a scalar.", value)
+            options = Options(scale=shaping.uniform_value(scale))
         elif name not in ("operandSegmentSizes", "operand_segment_sizes") and "." not in name:
             source.refuse(f"attnc does not know what the attribute {name[:60]!r} means.")
     return dict(zip(_LAST_TWO, ins, strict=False)), options, False
