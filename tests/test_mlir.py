@@ -182,7 +182,14 @@ def test_each_op_of_a_model_stands_alone_and_names_what_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "spelled", [str(K.tolist()), f'"0x{K.tobytes().hex()}"', "0.25"], ids=["list", "hex", "splat"]
+    "spelled",
+    [
+        str(K.tolist()),
+        str(K.tolist()).replace("],", "], // row -> 1\n"),
+        f'"0x{K.tobytes().hex()}"',
+        "0.25",
+    ],
+    ids=["list", "comments", "hex", "splat"],
 )
 def test_constant_operands(tmp_path, spelled):
     before = f"\n%keys = util.unfoldable_constant dense<{spelled}> : tensor<2x7x4xf32>"
@@ -205,6 +212,128 @@ def test_dynamic_head_sizes_and_several_axes_in_a_role(tmp_path):
     weights = np.exp(0.5 * np.einsum("mbgd,ijdb->gbmij", q.astype(float), k.astype(float)))
     wanted = np.einsum("gbmij,nji->ngbm", weights, v.astype(float)) / weights.sum((-1, -2))
     assert_close(run_text(tmp_path, text, q, k, v, 0.5, o), wanted, 2e-2)
+
+
+def test_a_round_trip_through_a_narrow_type_rounds(tmp_path):
+    type, same = "tensor<2x7x4xf32>", "affine_map<(a, b, c) -> (a, b, c)>"
+    before = f"""
+      %coarse = linalg.generic {{indexing_maps = [{same}, {same}],
+          iterator_types = ["parallel", "parallel", "parallel"]}}
+          ins(%v : {type}) outs(%v : {type}) {{
+        ^bb0(%x: f32, %unused: f32):
+          %byte = arith.truncf %x : f32 to f8E5M2
+          %wide = arith.extf %byte : f8E5M2 to f32
+          linalg.yield %wide : f32
+      }} -> {type}"""
+    text = function(before=before).replace("%k, %v, %scale", "%k, %coarse, %scale")
+    wanted = weighted(scores(Q, K, 0.5), V.astype(ml_dtypes.float8_e5m2))
+    assert_close(run_text(tmp_path, text, Q, K, V), wanted)
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("arith.addi", np.not_equal),
+        ("arith.maxsi", np.logical_and),
+        ("arith.cmpi slt,", np.greater),
+    ],
+)
+def test_an_i1_wraps_and_its_true_is_negative(tmp_path, line, meaning):
+    body = region(
+        "%i = iree_linalg_ext.index 1 : index",
+        "%j = iree_linalg_ext.index 3 : index",
+        "%a = arith.index_cast %i : index to i1",
+        "%b = arith.index_cast %j : index to i1",
+        f"%bit = {line} %a, %b : i1",
+        "%new = arith.uitofp %bit : i1 to f32",
+    )
+    logits = meaning(np.arange(5)[:, None] % 2, np.arange(7) % 2).astype(float)
+    assert_close(run_text(tmp_path, function(region=body), Q, K, V), weighted(logits, V))
+
+
+@pytest.mark.parametrize(
+    "maker",
+    ["affine.apply affine_map<()[s] -> (s + 1)>()[%n]", "tensor.extract %t[%n] : tensor<4xindex>"],
+)
+def test_a_region_takes_a_number_that_is_left_out_as_an_argument(tmp_path, maker):
+    body = region(
+        "%j = iree_linalg_ext.index 3 : index",
+        "%least = arith.minsi %j, %limit : index",
+        "%new = arith.sitofp %least : index to f32",
+    )
+    text = function(region=body, before=f"\n%limit = {maker}")
+    text = text.replace("@main(", "@main(%n: index, %t: tensor<4xindex>, ")
+    logits = np.minimum(np.arange(7), 3) + np.zeros((5, 1))
+    assert_close(run_text(tmp_path, text, Q, K, V, 3), weighted(logits, V))
+
+
+def test_sizes_are_read_from_buffer_views(tmp_path):
+    text = fixture("wrapped").read_text()
+    for old, view in (
+        ("%0, %c1 : tensor<1x?x2x8xf32>", "x"),
+        ("%1, %c1 : tensor<2x?x16xf32>", "kv"),
+    ):
+        new = f"hal.buffer_view.dim<%{view} : !hal.buffer_view>[1] : index"
+        text = text.replace(f"tensor.dim {old}", new)
+    assert text.count("buffer_view.dim") == 2
+    x, kv = normal((1, 70, 2, 8), (2, 150, 16))
+    assert_close(run_text(tmp_path, text, x, kv), wrapped_formula(x, kv))
+
+
+def test_a_parameter_is_an_argument(tmp_path):
+    before = '\n%keys = flow.tensor.constant #flow.parameter.named<"m"::"k"> : tensor<2x7x4xf32>'
+    (op,) = read_text(tmp_path, function(before=before).replace("%q, %k,", "%q, %keys,"))
+    assert [x.name for x in op.arguments] == ["q", "k", "v"]
+    assert "Left out: flow.tensor.constant" in op.notes[0]
+
+
+def test_a_call_with_no_results_is_an_op_of_its_own(tmp_path):
+    text = function().replace("  return", "  call @show(%out) : (tensor<2x5x4xf32>) -> ()\n return")
+    assert_close(run_text(tmp_path, text, Q, K, V), weighted(scores(Q, K, 0.5), V))
+
+
+def test_an_op_around_it_is_named(tmp_path):
+    text = function(before="\n%made = flow.dispatch.region -> (tensor<2x5x4xf32>) {")
+    text = text.replace("  return %out", "flow.return %out : tensor<2x5x4xf32> }\nreturn %made")
+    (op,) = read_text(tmp_path, text)
+    assert "Left out: flow.dispatch.region (line 4) around it" in op.notes[0]
+
+
+def test_a_scale_attribute_needs_no_type(tmp_path):
+    text = function("{scale = 0.25}", "", scale=False).replace("iree_linalg_ext", "tm_tensor")
+    assert read_text(tmp_path, text)[0].options.scale == 0.25
+
+
+def test_a_tile_out_of_range_is_dropped_with_a_note(tmp_path):
+    config = "#iree_cpu.lowering_config<distribution = [1, 4], vector_reduction = [0,0,0,9999999]>"
+    (op,) = read_text(tmp_path, function(f"{{lowering_config = {config}}}"))
+    assert op.advice.schedule == attnc.Schedule(4) and "key_tile, 9999999" in op.notes[0]
+
+
+def test_a_keyword_supplies_only_the_argument_that_it_names():
+    kernel, (q, k, v) = compiled("region"), normal(*[(2, 9, 8)] * 3)
+    with pytest.raises(attnc.InputError, match="takes 5 arguments"):
+        kernel(q, k, v, 0.7, scale=3)
+    for width in (2.7, np.nan, 2.0**70):
+        with pytest.raises(attnc.InputError, match="but the function takes"):
+            kernel(q, k, v, 0.7, width)
+
+
+def test_a_mask_and_a_scale_by_keyword_in_either_order(tmp_path):
+    listed = maps("q", "k", "v", "scale", "mask", "out", mask="m, k2")
+    text = function(f"<{listed}>").replace("%scale :", "%s, %mask :")
+    text = text.replace(", f32)", ", f32, tensor<5x7xf32>)")
+    text = text.replace(") -> tensor", ", %s: f32, %mask: tensor<5x7xf32>) -> tensor", 1)
+    (mask,) = normal((5, 7))
+    got = run_text(tmp_path, text, Q, K, V, mask=mask, scale=0.3)
+    assert_close(got, weighted(scores(Q, K, 0.3) + mask, V))
+
+
+def test_a_constant_that_is_returned_is_a_copy(tmp_path):
+    text = function(before="\n%c = arith.constant dense<[1.0, 2.0]> : tensor<2xf32>")
+    kernel = attnc.compile(*read_text(tmp_path, text.replace("return %out", "return %out, %c")))
+    kernel(Q, K, V)[1][:] = 0
+    assert kernel(Q, K, V)[1].tolist() == [1, 2]
 
 
 def test_a_repeated_call_reads_its_own_arrays(tmp_path):

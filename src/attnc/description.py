@@ -161,7 +161,7 @@ class Description:
             values.results = dict(zip(op.results, several, strict=True))
             made = [np.require(values[node], None, ["C", "W"]) for node in wiring.results]
             if any(map(is_torch, arguments)):
-                made = list(map(_as_torch, made))
+                made = list(map(as_torch, made))
             return made[0] if len(made) == 1 else tuple(made)
 
         return Bound(call, finish)
@@ -180,9 +180,9 @@ def _positional(wiring: Wiring, arguments: list[Any], run_time: dict[str, Any]) 
         run_time.pop("mask", None)
     while arguments and arguments[-1] is None:
         arguments.pop()
-    for name in ("mask", "scale"):
-        if len(arguments) < len(wiring.arguments) and name in run_time:
-            arguments.append(run_time.pop(name))
+    keywords = {wiring.place_of(name): name for name in ("mask", "scale") if name in run_time}
+    while len(arguments) in keywords:
+        arguments.append(run_time.pop(keywords[len(arguments)]))
     if len(arguments) != len(wiring.arguments):
         wanted = ", ".join(f"{each.name}: {each}" for each in wiring.arguments)
         raise InputError(
@@ -201,7 +201,8 @@ def _laid_out(array: Array, operand: Operand) -> Array:
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, dim, -1)), -1, dim)
 
 
-def _as_torch(array: Array) -> Any:
+def as_torch(array: Array) -> Any:
+    """The same memory. torch takes bf16 and fp8 from NumPy only as bits."""
     torch, dtype = sys.modules["torch"], element_type("A result", array.dtype)
     bits = torch.from_numpy(array.view(UNSIGNED[dtype.size_bytes].numpy))
     return bits.view(getattr(torch, dtype.long_name))

@@ -76,7 +76,10 @@ class Argument(NamedTuple):
         array = small_array(self.name, value)
         if not self.shape and array.size == 1 and array.dtype.kind not in "cOSU":
             with np.errstate(all="ignore"):
-                return array.reshape(()).astype(self.dtype.numpy)
+                scalar = array.reshape(()).astype(self.dtype.numpy)
+            if not self.dtype.is_float and scalar.item() != array.item():
+                raise InputError(f"{self.name} is {array.item()}, but the function takes {self}.")
+            return scalar
         if self.dtype is BOOL and array.dtype in (I8.numpy, U8.numpy):  # as a dispatch stores it
             array = (array & 1).view(np.bool_)
         if self.dtype is I8 and array.dtype == np.bool_:
@@ -96,6 +99,14 @@ class Wiring:
     arguments: tuple[Argument, ...]
     operands: Mapping[str, Node]  # the op's tensors, and any number that is known only at run time
     results: tuple[Node, ...]
+
+    def place_of(self, name: str) -> int | None:
+        """The argument that is this operand, give or take its shape and type."""
+        node = self.operands.get(name)
+        while node and node.kind != "argument":
+            is_computed = node.kind == "map" and not node.shape
+            node = node.inputs[0] if len(node.inputs) == 1 and not is_computed else None
+        return node.detail if node else None
 
 
 class Values:
@@ -124,7 +135,7 @@ class Values:
             case "size":
                 return np.array(self._arguments[node.detail[0]].shape[node.detail[1]])
             case "constant":
-                return np.asarray(node.detail)
+                return np.broadcast_to(node.detail, shape)  # read-only, so a result is a copy
             case "result":
                 return self.results[node.detail]
             case "reshape":

@@ -11,8 +11,8 @@ import numpy as np
 
 from attnc.cli.explain import headline
 from attnc.cli.terminal import duration, show, show_table
+from attnc.description import as_torch
 from attnc.errors import InputError, UnsupportedError
-from attnc.ir.dtypes import UNSIGNED
 from attnc.kernel import Kernel
 from attnc.op.call import Call
 from attnc.op.reference import Array
@@ -95,9 +95,7 @@ def _torch_call(call: Call) -> Callable[[], object]:
         array = array.transpose([axes.index(axis) for axis in order if axis in axes])
         array = np.expand_dims(array, [n for n, axis in enumerate(order) if axis not in axes])
         array = np.array(np.broadcast_to(array, [call.sizes[x] for x in order]), order="C")
-        dtype = op.operands[name].dtype
-        bits = torch.from_numpy(array.view(UNSIGNED[dtype.size_bytes].numpy))
-        return bits.view(getattr(torch, dtype.long_name)).reshape(1, *map(call.count, groups))
+        return as_torch(array).reshape(1, *map(call.count, groups))
 
     q = tensor("q", heads, position, head_dim)
     k = tensor("k", batch, key, head_dim).to(q.dtype)
