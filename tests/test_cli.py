@@ -4,8 +4,10 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
 from mlir.cases import assert_close, fixture, function, normal, scores, weighted
@@ -88,6 +90,34 @@ def test_inputs_and_outputs(cli, tmp_path):
     assert cli("run", "plain.mlir", *fills, "--expected_output=2x5x4xf32=0.5").status == 0
 
 
+@pytest.mark.parametrize(
+    "name", ["plain.mlir", "q.npy", "k.bin", "golden.npy", "link", "o/kernel.o"]
+)
+def test_an_output_never_replaces_what_is_read(cli, tmp_path, name):
+    np.save("golden.npy", Q)
+    (tmp_path / "link").symlink_to("golden.npy")
+    source = "o" if name.startswith("o/") else "plain.mlir"
+    assert source != "o" or cli("compile", "plain.mlir", "-o", "o").status == 0
+    before = (tmp_path / name).read_bytes()
+    status, _, err = cli(
+        "run", source, *INPUTS, "--expected_output=@golden.npy", f"--output=@{name}"
+    )
+    assert (status, "this command reads" in err) == (2, True)
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_a_file_of_bf16_is_not_taken_for_f16(cli):
+    np.save("x.npy", Q.astype(ml_dtypes.bfloat16))
+    assert cli("run", "2x5x4xbf16", *["--input=@x.npy"] * 3).status == 0
+    assert cli("run", "2x5x4xf16", *["--input=@x.npy"] * 3).status == 2
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"}", b" "), (b"'shape'", b"b'hape'"), (b"<f4", b",f4")])
+def test_a_damaged_npy_file_is_refused(cli, tmp_path, old, new):
+    (tmp_path / "q.npy").write_bytes((tmp_path / "q.npy").read_bytes().replace(old, new, 1))
+    assert cli("run", "plain.mlir", *INPUTS).status == 2
+
+
 def test_standard_input(cli, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(function().encode("utf-16"))))
     assert cli("run", "-", "--check").status == 0
@@ -108,6 +138,12 @@ def test_an_iree_command_line(cli):
     assert err == "note: Ignored IREE's flags --iree-opt-level, --mlir-timing.\n"
     (report,) = json.loads(cli("explain", "plain.mlir", "--target=host", "--json", *flags).out)
     assert report["target"] == "host"
+
+
+def test_a_chip_means_nothing_to_a_cpu_back_end(cli):
+    flags = "--iree-hal-target-backends=llvm-cpu", "--iree-hip-target=gfx942"
+    status, _, err = cli("run", "plain.mlir", *flags)
+    assert (status, err) == (0, "note: Ignored IREE's flags --iree-hip-target.\n")
 
 
 def test_explain(cli):
@@ -162,6 +198,31 @@ def test_compile_then_run(cli, tmp_path):
     assert cli("run", "two", "--op=0", "--check").status == 0
 
 
+def test_compiling_again_leaves_no_earlier_kernel_to_be_run(cli, tmp_path):
+    def listed(source):
+        assert cli("compile", source, "-o", "out").status == 0
+        return [report["name"] for report in json.loads(cli("explain", "out", "--json").out)]
+
+    (tmp_path / "two.mlir").write_text(function() + function().replace("@main", "@other"))
+    (tmp_path / "next.mlir").write_text(function() + function().replace("@main", "@third"))
+    assert listed("plain.mlir") == ["main"]
+    assert listed("two.mlir") == ["main", "other"]
+    (tmp_path / "out/1_other/notes.txt").write_text("mine")
+    assert listed("next.mlir") == ["main", "third"]
+    (tmp_path / "out/0_main").rename(tmp_path / "out/0_kept")
+    assert listed("plain.mlir") == ["main"]
+    left = {str(x.relative_to("out")) for x in Path("out").glob("*/*") if x.stem != "kernel"}
+    assert left == {"0_kept/manifest.json", "1_other/notes.txt"}
+
+
+def test_a_kernel_with_no_manifest_is_not_skipped_for_the_next(cli, tmp_path):
+    (tmp_path / "two.mlir").write_text(function() + function().replace("@main", "@other"))
+    assert cli("compile", "two.mlir", "-o", "out").status == 0
+    (tmp_path / "out/0_main/manifest.json").unlink()
+    status, _, err = cli("run", "out", "--op=0")
+    assert (status, "0_main" in err) == (2, True)
+
+
 def test_names_from_a_file_stay_text(cli, tmp_path):
     hostile = function().replace("@main", '@"../../up*/\\0A#error \x1b[2J[bold]"')
     (tmp_path / "odd.mlir").write_text(hostile + hostile.replace("up", "out"))
@@ -196,6 +257,7 @@ def test_targets(cli):
         ("run plain.mlir --output=o.npy", "@o.npy"),
         ("run plain.mlir --output=@no/o.npy", "cannot be written"),
         ("run plain.mlir --output=- --output=-", "at most once"),
+        ("run plain.mlir --expected_f32_threshold=nan", "give 0 or more"),
         ("run plain.mlir --op 1", "from 0 to 0"),
         ("run plain.mlir --function other", "these do: main"),
         ("run plain.mlir --dims query=9", "fixes it at 5"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import time
@@ -16,8 +17,8 @@ from attnc import __version__
 from attnc.cli import bench as timing
 from attnc.cli.check import against_expected, against_reference
 from attnc.cli.explain import headline, show_page, stage_text
-from attnc.cli.source import Job, Settings, jobs, only_job
-from attnc.cli.tensors import formatted, parse_tensor, type_of, write_tensor
+from attnc.cli.source import Job, Settings, jobs, only_job, saved_files
+from attnc.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor
 from attnc.cli.terminal import duration, show, show_table, tell
 from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import F32
@@ -122,8 +123,11 @@ def run(
 ) -> None:
     """Compile an op, run it, and check its result."""
     outputs, expected = outputs or [], expected or []
-    if wrong := [x for x in outputs if x not in ("", "-") and x[0] not in "@+"]:
-        raise InputError(f"--output={wrong[0]} is not understood; give @o.npy, @o.bin or -.")
+    _check_outputs(outputs, settings.source, [*(inputs or []), *expected])
+    tolerances = {"f16": f16, "bf16": bf16, "f32": f32, "f64": f64}
+    for name, tolerance in tolerances.items():
+        if tolerance is not None and not tolerance >= 0:
+            raise InputError(f"--expected_{name}_threshold is {tolerance}; give 0 or more.")
     job, arrays = only_job(settings).with_inputs(inputs or [])
     started = time.perf_counter()
     kernel = _compiled(job, emulate=emulate)
@@ -144,7 +148,6 @@ def run(
     for position, (text, result) in enumerate(zip(expected, results, strict=False)):
         if text != "(ignored)":
             wanted = parse_tensor("--expected_output", text, element_type("out", result.dtype))
-            tolerances = {"f16": f16, "bf16": bf16, "f32": f32, "f64": f64}
             verdicts[f"result[{position}]"] = against_expected(result, wanted, tolerances)
     show(headline(kernel), "bold")
     show(f"  ready in {duration(ready - started)}, ran in {duration(done - ready)}")
@@ -159,6 +162,23 @@ def run(
         raise typer.Exit(1)
 
 
+def _check_outputs(outputs: list[str], source: str, tensors: list[str]) -> None:
+    """A result never replaces what it was made from, or what it is compared with."""
+    read = [source, *filter(None, map(file_of, tensors)), *saved_files(source)]
+    for text in outputs:
+        if text in ("", "-"):
+            continue
+        if text[0] not in "@+":
+            raise InputError(f"--output={text} is not understood; give @o.npy, @o.bin or -.")
+        for path in read:
+            with contextlib.suppress(OSError):
+                if Path(text[1:]).is_file() and Path(text[1:]).samefile(path):
+                    raise InputError(
+                        f"--output={text} would change {path}, which this command reads; "
+                        "name another file."
+                    )
+
+
 def _several(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
@@ -171,8 +191,7 @@ def compile(
     ],
 ) -> None:
     """Save each op as an object file, a C header and a manifest."""
-    from attnc.saved.folder import write
-    from attnc.saved.header import identifier
+    from attnc.saved.folder import folders_for, write
 
     if output.lower().endswith(".vmfb") or output in ("", "-"):
         raise InputError(
@@ -180,12 +199,9 @@ def compile(
             "file, a C header and manifest.json; name one."
         )
     kernels = [_compiled(job) for job in jobs(settings)]
-    digits, folders = len(str(len(kernels) - 1)), {}
-    for position, kernel in enumerate(kernels):
-        inner = f"{position:0{digits}}_{identifier(kernel.report['name'])}"
-        folder = Path(output, inner) if len(kernels) > 1 else Path(output)
-        folders[folder] = kernel._files(folder)
-    write(folders)
+    places = folders_for(Path(output), [kernel._description.name for kernel in kernels])
+    folders = {folder: x._files(folder) for folder, x in zip(places, kernels, strict=True)}
+    write(folders, Path(output))
     for kernel, (folder, files) in zip(kernels, folders.items(), strict=True):
         show(headline(kernel), "bold")
         show(f"  saved in {folder}: {', '.join(sorted(files))}")

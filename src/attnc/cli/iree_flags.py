@@ -42,12 +42,14 @@ _IGNORED = (
     *("--vulkan_", "--compile-", "--output-format", "--output_max_", "--print_statistics"),
     *("--split-input-file", "--verify", "--trace_execution", "--parameter", "--batch_"),
     *("--dump-compilation-phases-to", "--debug", "--module_mode", "-O"),
+    *("--executable_", "--time_unit", "--enable_output_processing", "--instrument_file"),
+    *("--emit-mlir-bytecode", "--amdgpu_"),
 )
 
 
 def translated(arguments: Sequence[str]) -> list[str]:
     pending, ours, ignored = _with_flag_files(arguments)[::-1], list[str](), list[str]()
-    aliases: list[str] = []
+    aliases, chips = list[str](), list[str]()
     targets: dict[int, str] = {}
     while pending:
         word = pending.pop().removeprefix("--Xcompiler,")
@@ -61,11 +63,16 @@ def translated(arguments: Sequence[str]) -> list[str]:
             renamed = f"{_RENAMED[flag]}={value}" if _RENAMED[flag] else value
             (aliases if _RENAMED[flag] == "--memory-limit" else ours).append(renamed)
         elif flag in _TARGET_FLAGS and (target := _target(flag, value)):
-            targets |= {} if target == "host" else {_TARGET_FLAGS[flag]: target}
+            targets[_TARGET_FLAGS[flag]] = target
+            chips += [flag] * (_TARGET_FLAGS[flag] == _CHIP)
         elif flag.startswith(_IGNORED):
             ignored.append(flag)
         else:
             ours += ["-o", value] if flag == "-o" and has_value else [word]
+    if {targets[x] for x in (_DEVICE, _BACK_END) if x in targets} in ({"host"}, {"scalar"}):
+        targets.pop(_CHIP, None)  # IREE reads it only for the back end that it belongs to
+        ignored += chips
+    targets = {exactness: name for exactness, name in targets.items() if name != "host"}
     if ignored:
         tell(f"note: Ignored IREE's flags {', '.join(dict.fromkeys(ignored))}.")
     if targets:

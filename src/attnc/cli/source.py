@@ -18,7 +18,7 @@ from attnc.cli.terminal import tell
 from attnc.description import Description, stand_in
 from attnc.errors import InputError
 from attnc.kernel import Kernel
-from attnc.op.attention_op import Operand
+from attnc.op.attention_op import GROUP, Operand
 from attnc.op.reference import Array
 from attnc.op.schedule import Schedule
 from attnc.targets import find_target
@@ -107,12 +107,20 @@ def _from_mlir(settings: Settings) -> list[Description]:
     return [sites[position].describe() for position in chosen]
 
 
+def saved_files(source: str) -> list[str]:
+    """Those of the kernels in SOURCE, if it is a folder."""
+    if not os.path.isdir(source):  # noqa: PTH112
+        return []
+    from attnc.saved.folder import files_in, folders_in
+
+    return [str(path) for folder in folders_in(Path(source)) for path in files_in(folder)]
+
+
 def _from_saved(settings: Settings) -> list[Job]:
-    from attnc.saved.folder import MANIFEST, read
+    from attnc.saved.folder import folders_in, read
 
     folder, found = Path(settings.source), []
-    inner = [] if (folder / MANIFEST).exists() else sorted(folder.glob(f"*/{MANIFEST}"))
-    saved = [read(each) for each in [path.parent for path in inner] or [folder]]
+    saved = [read(each) for each in folders_in(folder)]
     for position in _chosen(settings, [described.name for described, _ in saved]):
         described, compiled = saved[position]
         asked = {
@@ -187,6 +195,10 @@ def _adjusted(described: Description, settings: Settings) -> Description:
         lengths = {described.sizes.get(axis or "", 1) for axis in (op.names.query, op.names.key)}
         if len(lengths) > 1 or described.dynamic:
             notes += ("--causal puts the last query on the last key, as FlashAttention does.",)
+        if wiring and max(len({*op.roles.query} - {GROUP}), len(op.roles.key)) > 1:
+            notes += (
+                f"--causal counts queries along {op.names.query}, keys along {op.names.key}.",
+            )
     return replace(described, op=op, options=options, wiring=wiring, notes=notes)
 
 

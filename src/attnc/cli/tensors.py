@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -55,13 +56,21 @@ def parse_tensor(flag: str, text: str, wanted: DType | None) -> Array:
         ) from error
 
 
+def file_of(text: str) -> str | None:
+    """The file that `parse_tensor` would read."""
+    return text.strip().strip("\"'").partition("@")[2] or None
+
+
 def _from_npy(path: Path, wanted: DType | None) -> Array:
     with path.open("rb") as file:
         if file.read(6) != b"\x93NUMPY":
             raise ValueError("it is not a .npy file")
         file.seek(0)
-        array: Array = np.load(file, allow_pickle=False)
-    if array.dtype.kind == "V" and wanted and array.itemsize == wanted.size_bytes:
+        try:
+            array: Array = np.load(file, allow_pickle=False)
+        except (TokenError, SyntaxError, TypeError, OverflowError) as error:
+            raise ValueError("its header is damaged") from error
+    if wanted and wanted.numpy.isbuiltin != 1 and array.dtype == f"V{wanted.size_bytes}":
         return array.view(wanted.numpy)
     if array.dtype.kind not in "biuf":
         raise ValueError(f"it holds {array.dtype}, not numbers")

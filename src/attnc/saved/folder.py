@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from attnc.compiled import Compiled
 from attnc.description import Description
 from attnc.errors import InputError, UnsupportedError
-from attnc.saved.header import c_header
+from attnc.saved.header import c_header, identifier
 from attnc.saved.manifest import FORMAT_VERSION, Json, Writer, read_kernel
 
 MANIFEST = "manifest.json"
 _OBJECT, _HEADER = "kernel.o", "kernel.h"
 _FILE_NAME = re.compile(r"\w+\.\w+", re.ASCII)
+_NUMBERED = re.compile(r"[0-9]+_(\w+)", re.ASCII)
 
 
 def _digest(data: bytes) -> str:
@@ -40,9 +42,43 @@ def files_of(description: Description, compiled: Compiled) -> dict[str, bytes]:
     return files | {MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
 
 
-def write(folders: Mapping[Path, Mapping[str, bytes]]) -> None:
-    """Nothing is written unless every file that would be replaced is an earlier save's."""
+def folders_for(root: Path, names: Sequence[str]) -> list[Path]:
+    """Where ops of these names go. If there are several, each has a numbered subfolder."""
+    digits = len(str(len(names) - 1))
+    inner = [root / f"{n:0{digits}}_{identifier(name)}" for n, name in enumerate(names)]
+    return inner if len(names) > 1 else [root]
+
+
+def folders_in(root: Path) -> list[Path]:
+    """The kernels that it holds. One that has lost its manifest keeps its place among them."""
+    if os.path.lexists(root / MANIFEST):
+        return [root]
+    whole = {path.parent for path in root.glob(f"*/{MANIFEST}")}
+    rest = {x.parent for x in root.glob(f"*/{_OBJECT}") if _NUMBERED.fullmatch(x.parent.name)}
+    return sorted(whole | rest) or [root]
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _written_by_us(folder)]
+
+
+def _earlier_saves(root: Path) -> list[Path]:
+    """All that `folders_for` may have chosen before."""
+    found = [root]
+    for folder in (path.parent for path in root.glob(f"*/{MANIFEST}")):
+        if (numbered := _NUMBERED.fullmatch(folder.name)) and not folder.is_symlink():
+            with contextlib.suppress(InputError, UnsupportedError):
+                found += [folder] * (identifier(str(_manifest(folder).get("name"))) == numbered[1])
+    return found
+
+
+def write(folders: Mapping[Path, Mapping[str, bytes]], root: Path | None = None) -> None:
+    """Nothing is written unless every file that would be replaced is an earlier save's.
+
+    An earlier save in `root` goes as a whole, or its kernels would be taken for the new ones.
+    """
     try:
+        stale = [x for x in _earlier_saves(root) if x not in folders] if root else []
         ours = {folder: _written_by_us(folder) for folder in folders}
         for folder, files in folders.items():
             for name in files:
@@ -58,6 +94,11 @@ def write(folders: Mapping[Path, Mapping[str, bytes]]) -> None:
             # With the manifest first, a save that is cut short can be seen, and done again.
             for name in sorted(files, key=lambda name: name != MANIFEST):
                 _replace(folder / name, files[name])
+        for folder in stale:
+            for path in files_in(folder):
+                path.unlink()
+            if not any(folder.iterdir()):
+                folder.rmdir()
     except InputError:
         raise
     except (OSError, ValueError) as error:
