@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,7 @@ def cli(capsys, tmp_path, monkeypatch):
     "arguments",
     [
         [SHAPE],
+        [SHAPE, "--scale=1e6"],
         ["2x4x1x8xbf16,2x2x300x8xbf16", "--causal", "--scale", "0.7"],
         [fixture("dynamic"), "--dims", "query=60,key=33"],
         [fixture("carried"), "--dims", "query=40,key=50"],
@@ -279,6 +281,24 @@ def test_targets(cli):
 def test_a_mistake_gives_status_2_and_its_cause(cli, arguments, cause):
     status, _, err = cli(*arguments.split())
     assert status == 2 and cause in err
+
+
+def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [
+        sys.executable,
+        "-m",
+        "attnc",
+        "run",
+        SHAPE,
+        "--check",
+        f"--output=@{tmp_path}/o.npy",
+    ]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert np.load(tmp_path / "o.npy").shape == Q.shape
 
 
 def test_as_a_program_and_what_the_library_imports():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -23,5 +22,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except MemoryError as error:
         tell(f"error: Out of memory; use smaller sizes. {error}")
         sys.exit(2)
-    except BrokenPipeError:  # the reader has seen enough, and the last flush must not fail too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -17,6 +17,7 @@ from attnc.op.reference import Array, reference_results
 _MOST_OPERATIONS = 1 << 29  # the reference works out every row of a problem up to this size
 _MOST_ELEMENTS = 1 << 24  # of K and V that it reads
 _SAMPLED_ROWS = 256
+_MOST_NOISE = 2.0**-9  # or large enough scores would let any result pass
 _ROUNDING = {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
 _IREE_TOLERANCES = {"f16": 1e-3, "bf16": 1e-2}
 
@@ -38,7 +39,8 @@ def against_reference(call: Call, results: Mapping[str, Array]) -> Verdict:
     wanted, wanted_lse = reference_results(call, most_rows)
     chosen, chosen_rows = ~np.ma.getmaskarray(wanted), ~np.ma.getmaskarray(wanted_lse)
     wanted, wanted_lse = np.ma.getdata(wanted), np.ma.getdata(wanted_lse)
-    got, got_lse, noise = results["out"], results.get("lse"), _noise(call)
+    got, got_lse, expected_noise = results["out"], results.get("lse"), _noise(call)
+    noise = min(expected_noise, _MOST_NOISE)
     if op.running:
         old = {name: call.tensors[f"old_{name}"].numpy() for name in results}
         got, got_lse, wanted, wanted_lse = _continued(call, results, old, wanted, wanted_lse)
@@ -48,6 +50,8 @@ def against_reference(call: Call, results: Mapping[str, Array]) -> Verdict:
     allowed = noise * values + rounding * _largest(wanted[chosen], sample=False)
     passed, count = bool(error <= allowed), int(chosen_rows.sum())
     text = f"largest error {error:.2g}, allowed {allowed:.2g}"
+    if not passed and noise < expected_noise:
+        text += f"; the scores may be too large for sums in {op.sum_type}"
     if got_lse is not None:
         sums = wanted_lse[chosen_rows]
         relative = _differences(got_lse[chosen_rows], sums) / np.nan_to_num(1 + abs(sums), nan=1)

@@ -19,7 +19,7 @@ from attnc.cli.check import against_expected, against_reference
 from attnc.cli.explain import headline, show_page, stage_text
 from attnc.cli.source import Job, Settings, jobs, only_job, saved_files
 from attnc.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor
-from attnc.cli.terminal import duration, show, show_table, tell
+from attnc.cli.terminal import duration, emit, show, show_table, tell
 from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import F32
 from attnc.kernel import Kernel
@@ -155,7 +155,7 @@ def run(
     for destination, result in zip(outputs, results, strict=False):
         write_tensor(destination, result)
     if inputs and not (outputs or verdicts):
-        print("\n".join(map(formatted, results)))
+        emit("\n".join(map(formatted, results)))
     for name, (passed, text) in verdicts.items():
         show(f"  {name} {'passed' if passed else 'FAILED'}: {text}", "green" if passed else "red")
     if not all(verdict.passed for verdict in verdicts.values()):
@@ -221,13 +221,13 @@ def explain(
     kernels = [job.compile() for job in jobs(settings)]
     if as_json:
         extras = [{"ir": stage_text(kernel, stage)} if stage else {} for kernel in kernels]
-        print(json.dumps([x.report | y for x, y in zip(kernels, extras, strict=True)], indent=2))
+        emit(json.dumps([x.report | y for x, y in zip(kernels, extras, strict=True)], indent=2))
         return
     for position, kernel in enumerate(kernels):
         if len(kernels) > 1:
             show("\n" * bool(position) + f"--op {position}", "dim")
         if stage:
-            print(stage_text(kernel, stage), end="")
+            emit(stage_text(kernel, stage), end="")
         else:
             show_page(kernel)
 
@@ -250,7 +250,7 @@ def bench(
         if not as_json:
             timing.show_figures(kernel, records[-1])
     if as_json:
-        print(json.dumps(records, indent=2))
+        emit(json.dumps(records, indent=2))
 
 
 @app.command()

@@ -100,7 +100,7 @@ def _from_mlir(settings: Settings) -> list[Description]:
     from attnc.mlir.reader import find_sites
 
     if settings.source == "-":
-        sites = find_sites("<stdin>", sys.stdin.buffer.read())
+        sites = find_sites("<stdin>", sys.stdin.buffer.read() if sys.stdin else b"")
     else:
         sites = find_sites(settings.source, kernel.read_bytes(settings.source))
     chosen = _chosen(settings, [site.function for site in sites])

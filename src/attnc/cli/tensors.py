@@ -8,6 +8,7 @@ from tokenize import TokenError
 
 import numpy as np
 
+from attnc.cli.terminal import emit
 from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, F64, DType
 from attnc.op.arrays import element_type
@@ -112,7 +113,7 @@ def formatted(array: Array) -> str:
 def write_tensor(destination: str, array: Array) -> None:
     """`-` prints, `@FILE` writes, `+FILE` appends, and the empty text discards."""
     if destination == "-":
-        print(formatted(array))
+        emit(formatted(array))
     elif destination:
         path = Path(destination[1:])
         try:

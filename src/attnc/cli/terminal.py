@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
+
+from attnc.errors import InputError
 
 _WIDTH_IN_A_FILE = 100
 
@@ -17,17 +22,36 @@ def _printable(text: str) -> str:
     return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
 
 
-def _console() -> Console:
-    width = None if sys.stdout.isatty() else _WIDTH_IN_A_FILE
-    return Console(markup=False, highlight=False, emoji=False, width=width)
+def _rendered(thing: object, **options: Any) -> str:
+    text, is_terminal = io.StringIO(), bool(sys.stdout and sys.stdout.isatty())
+    width = None if is_terminal else _WIDTH_IN_A_FILE
+    Console(
+        file=text,
+        force_terminal=is_terminal,
+        width=width,
+        markup=False,
+        highlight=False,
+        emoji=False,
+    ).print(thing, **options)
+    return text.getvalue()
 
 
 def tell(text: str) -> None:
     print(_printable(text), file=sys.stderr)
 
 
+def emit(text: str, end: str = "\n") -> None:
+    """As it is. If the reader has gone, the command goes on, to give its files and its status."""
+    try:
+        print(text, end=end, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"Standard output cannot be written: {error.strerror}.") from error
+
+
 def show(text: str = "", style: str | None = None) -> None:
-    _console().print(_printable(text), style=style, soft_wrap=True)
+    emit(_rendered(_printable(text), style=style, soft_wrap=True), end="")
 
 
 def show_table(
@@ -41,10 +65,8 @@ def show_table(
         table.add_column(heading, justify="right" if column in right else "left", overflow="fold")
     for row in cells:
         table.add_row(*row)
-    console = _console()
-    with console.capture() as captured:
-        console.print(Padding(table, (0, 0, 0, 2), expand=False))
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    lines = _rendered(Padding(table, (0, 0, 0, 2), expand=False)).splitlines()
+    emit("\n".join(line.rstrip() for line in lines))
 
 
 def duration(seconds: float) -> str:
