@@ -50,8 +50,9 @@ def against_reference(call: Call, results: Mapping[str, Array]) -> Verdict:
     allowed = noise * values + rounding * _largest(wanted[chosen], sample=False)
     passed, count = bool(error <= allowed), int(chosen_rows.sum())
     text = f"largest error {error:.2g}, allowed {allowed:.2g}"
-    if not passed and noise < expected_noise:
-        text += f"; the scores may be too large for sums in {op.sum_type}"
+    offset = _ROUNDING[op.sum_type.name] * _largest(wanted_lse[chosen_rows], sample=False)
+    if not passed and noise < max(expected_noise, offset):
+        text += f"; the scores, with any mask, may be too large for {op.sum_type}"
     if got_lse is not None:
         sums = wanted_lse[chosen_rows]
         relative = _differences(got_lse[chosen_rows], sums) / np.nan_to_num(1 + abs(sums), nan=1)

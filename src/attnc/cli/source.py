@@ -113,7 +113,10 @@ def saved_files(source: str) -> list[str]:
         return []
     from attnc.saved.folder import files_in, folders_in
 
-    return [str(path) for folder in folders_in(Path(source)) for path in files_in(folder)]
+    try:
+        return [str(path) for folder in folders_in(Path(source)) for path in files_in(folder)]
+    except OSError:  # loading it will say why
+        return []
 
 
 def _from_saved(settings: Settings) -> list[Job]:
