@@ -20,6 +20,7 @@ SAVED_AS = {
     "comments": lambda text: text.replace("\n", ' // caf\xe9 "{<\n').encode("latin-1"),
     "dump": lambda text: (BANNER + text + BANNER + "module {}\n" + BANNER + text).encode(),
     "a banner after the aliases": lambda text: text.replace("\nfunc", f"\n{BANNER}func").encode(),
+    "a rule above the resources": lambda text: text.replace("{-#", "// ---------\n{-#").encode(),
     "split": lambda text: ("#q = 1\n// -----\n" + text).encode(),
 }
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.mlir"))
@@ -67,6 +68,10 @@ WRONG = {
     "a fraction": (function().replace("0.5", "1/8"), "2:27: Expected a colon"),
     "defined twice": (function(before="\n%scale = arith.constant 1.0 : f32"), "4:1: .*twice"),
     "twice in a region": (function(region=region(*["%new = arith.negf %score : f32"] * 2)), "9:1"),
+    "an alias twice": (
+        "#m = [1]\n#m = [2]\n" + function("<indexing_maps = #m>"),
+        "2:1: #m .*twice",
+    ),
     "transpose_v": (function("{transpose_v}", ""), "4:10: transpose_v must be true or false"),
     "flex": (FLEX, "2:10: attnc cannot compile torch.hop_flex_attention"),
     "op in a region": (function(region=region("%new = math.erf %score : f32")), "8:8: .*math.erf"),

@@ -87,9 +87,9 @@ def parse_constant(op: Op, tokens: Tokens) -> Node:
     data = tokens[0]
     if word == "dense_resource":
         name = first(inside(tokens, "<"))
-        if name not in op.region.module.resources:
+        if not (blob := op.region.module.resource(name)):
             op.refuse(f"The file does not hold the data of {name}.")
-        data = op.region.module.resources[name]
+        data = blob
     if None in type.shape:
         op.fail(f"A constant cannot have the dynamic type {type}.", tokens)
     shape = tuple(size or 0 for size in type.shape)

@@ -59,8 +59,8 @@ def read_schedule(
         unused.append(f"translation_info ({', '.join(['the pipeline', *keys])})")
     if unused:
         notes.append(f"These have no meaning on a CPU, and were ignored: {', '.join(unused)}.")
-    schedule = Schedule()
-    for name, size in (tiles | {"subgroups": subgroups}).items():
+    schedule, tiles["subgroups"] = Schedule(), subgroups
+    for name, size in tiles.items():
         try:
             schedule = replace(schedule, **{name: size})
         except ScheduleError:

@@ -10,6 +10,7 @@ import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import zip_longest
 from typing import NamedTuple, NoReturn
 
 from attnc.errors import InputError
@@ -21,6 +22,7 @@ RETURNS = ("return", "func.return", "util.return")
 _OP_NAME = re.compile(r'"?[a-z_][\w$]*\.[\w$.]+"?|module|return|func|call')
 _LONGEST_ALIAS = 100_000  # tokens, once the aliases inside it are spelled out
 _MOST_RESULTS = 10_000
+_RESOURCE = "resource "  # begins its key among the aliases
 
 
 class BadName(InputError):
@@ -31,17 +33,23 @@ class Module:
     """One section of a file."""
 
     def __init__(self, text: Text, tokens: Tokens, shared: dict[str, Tokens]) -> None:
-        """`shared` gathers every section's aliases, for one that lacks its own."""
+        """`shared` gathers every section's aliases and resources, for one that lacks its own."""
         self.text = text
         self.aliases = ChainMap({}, shared)
-        self.resources: dict[str, Token] = {}
-        self.redefinitions: dict[Definition, Token] = {}
+        self.redefinitions: dict[Definition | str, Token] = {}  # of values, and of aliases
         self.body = Region(self, None, tokens)
         shared.update(self.aliases.maps[0])
 
     @cached_property
     def globals(self) -> dict[str, Op]:
         return {op.symbol: op for op in self.body.walk() if op.name == "util.global"}
+
+    def resource(self, name: str) -> Token | None:
+        return next(iter(self.aliases.get(_RESOURCE + name, ())), None)
+
+    def check_unique(self, key: Definition | str) -> None:
+        if again := self.redefinitions.get(key):
+            raise BadName(f"{self.text.place(again.at)}: {again.text} is defined twice.")
 
     def expanded(self, tokens: Tokens) -> list[Token]:
         """With every alias replaced by its definition."""
@@ -60,6 +68,7 @@ class Module:
                 if token.inside:
                     yield token._replace(inside=list(expand(token.inside, depth + 1, use)))
                 elif token.text[0] in "#!" and token.text in self.aliases:
+                    self.check_unique(token.text)
                     yield from expand(self.aliases[token.text], depth + 1, use or token)
                 else:
                     yield token
@@ -89,9 +98,13 @@ class Region:
         if head.text == "{-#":
             words = list(everything(head.inside))
             blobs = zip(words, words[2:], strict=False)
-            self.module.resources |= {a.text: b for a, b in blobs if b.text.startswith('"0x')}
+            self.module.aliases |= {
+                _RESOURCE + a.text: [b] for a, b in blobs if b.text[:3] == '"0x'
+            }
         elif head.text[0] in "#!":
-            self.module.aliases[head.text] = rest[1:]
+            earlier = self.module.aliases.maps[0].setdefault(head.text, rest[1:])
+            if any(a != b for a, b in zip_longest(_words(earlier), _words(rest[1:]))):
+                self.module.redefinitions[head.text] = head
         elif head.text[0] == "^":
             self.labels += 1
             self.declare(inside(rest[:1], "("))
@@ -172,9 +185,8 @@ class Op:
         return [token for token in tokens if token.text[0] == "%"]
 
     def definition_of(self, name: Token) -> Definition | None:
-        module, definition = self.region.module, self.region.find(name.text)
-        if definition and (again := module.redefinitions.get(definition)):
-            raise BadName(f"{module.text.place(again.at)}: {again.text} is defined twice.")
+        if definition := self.region.find(name.text):
+            self.region.module.check_unique(definition)
         return definition
 
     @property
@@ -203,6 +215,10 @@ class Op:
 
     def refuse(self, cause: str) -> NoReturn:
         self.region.module.text.refuse(self.at, cause)
+
+
+def _words(tokens: Tokens) -> Iterator[str]:
+    return (token.text for token in everything(tokens))
 
 
 def _starts(tokens: Tokens, *, top: bool) -> Iterator[tuple[int, int]]:
