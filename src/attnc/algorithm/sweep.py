@@ -37,10 +37,8 @@ def sweep(
 
     def visit(tile_start: Value, carried: Sequence[Value]) -> Sequence[Value]:
         state = Softmax(*carried)
-        start, stop = (
-            ops.maximum(tile_start, first),
-            ops.minimum(tile_start + tiling.key_tile, last),
-        )
+        start = ops.maximum(tile_start, first)
+        stop = ops.minimum(tile_start + tiling.key_tile, last)
         if not op.hides_keys:
             return absorb(state, start, stop, ops.const(False, BOOL))
         keys = scorer.keys(start, stop)

@@ -137,6 +137,9 @@ def _unroll(product: Product, *, streams: bool) -> int:
     """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
     if not streams:
         return 2
+    if product.dot:  # only whole trips prefetch, so leave no steps over
+        steps = max(1, product.over.size // product.vector_lanes)
+        return next((n for n in range(10, 3, -1) if steps % n == 0), min(steps, 8))
     return 4 if product.block_lanes > 16 else 8
 
 
