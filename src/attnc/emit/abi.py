@@ -1,4 +1,4 @@
-"""How a compiled CPU program is called.
+"""How a compiled program is called. On a CPU:
 
     int64 NAME_workspace(const int64 *block)           bytes of workspace that this call needs
     void  NAME(int64 thread, int64 unused, int64 *block)
@@ -9,16 +9,23 @@ makes the signature that of a parallel-for callback.
 
 The block is a row of 8-byte words: the header below; then each tensor's address and its strides
 in bytes; then the scalars, as int64 or float64.
+
+A GPU kernel takes the same words without the header, each as a parameter of its own. Workspaces
+are tensors there, after the others. The last word is `first_item`, and workgroup x of a launch
+runs item `first_item + x`. All kernels of a program take the same parameters.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from attnc.ir.nodes import Program
 from attnc.lazy import lazy_property
 
 ENTRY = "attnc_run"
+FIRST_ITEM = "first_item"
 CLAIMED = 0  # items handed out; starts at zero
 FINISHED = 1  # items done; starts at zero
 ARENAS = 2  # address of the first thread's arena, on a cache line
@@ -32,19 +39,24 @@ HEADER_WORDS = 16  # the counters change all the time, so the rest keeps clear o
 class Signature:
     tensors: tuple[tuple[str, int], ...]  # name and rank
     scalars: tuple[tuple[str, bool], ...]  # name, and whether it is a float
+    header_words: int = HEADER_WORDS
 
     @classmethod
     def of(
-        cls, tensors: Iterable[Iterable[object]], scalars: Iterable[Iterable[object]]
+        cls,
+        tensors: Iterable[Iterable[Any]],
+        scalars: Iterable[Iterable[Any]],
+        header_words: int = HEADER_WORDS,
     ) -> Signature:
         """From any nested sequences, such as those that JSON gives back."""
-        return cls(tuple(map(tuple, tensors)), tuple(map(tuple, scalars)))  # type: ignore[arg-type]
+        lists: list[Any] = [tuple(map(tuple, each)) for each in (tensors, scalars)]
+        return cls(lists[0], lists[1], header_words)
 
     @lazy_property
     def words(self) -> dict[str, int]:
         """Where each parameter starts in the block."""
         sizes = [(name, 1 + rank) for name, rank in self.tensors]
-        words, position = {}, HEADER_WORDS
+        words, position = {}, self.header_words
         for name, size in sizes + [(name, 1) for name, _ in self.scalars]:
             words[name] = position
             position += size
@@ -53,5 +65,15 @@ class Signature:
     @lazy_property
     def format(self) -> str:
         """The block, for the `struct` module."""
-        integers = HEADER_WORDS + sum(1 + rank for _, rank in self.tensors)
+        integers = self.header_words + sum(1 + rank for _, rank in self.tensors)
         return f"={integers}q" + "".join("d" if is_float else "q" for _, is_float in self.scalars)
+
+
+def gpu_signature(program: Program) -> Signature:
+    tensors = [(x.name, x.rank) for x in (*program.tensors, *program.workspaces)]
+    scalars = [(name, dtype.is_float) for name, dtype in program.scalars.items()]
+    return Signature.of(tensors, [*scalars, (FIRST_ITEM, False)], header_words=0)
+
+
+def gpu_symbol(kernel: str) -> str:
+    return f"attnc_{kernel}"

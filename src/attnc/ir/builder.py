@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from attnc.ir.dtypes import BOOL, INDEX, DType
 from attnc.ir.fold import fold
@@ -16,6 +16,7 @@ from attnc.ir.nodes import (
     Axes,
     Block,
     Kernel,
+    Level,
     Op,
     Operand,
     Program,
@@ -37,7 +38,8 @@ class _Scope:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, *, hoists: bool = True) -> None:
+        self._hoists = hoists
         self._scopes = [_Scope()]
         self._tensors: list[Tensor] = []
         self._scalars: dict[str, DType] = {}
@@ -52,14 +54,17 @@ class Builder:
         self._scalars[name] = dtype
         return self.pure("param", (), (dtype, ()), name=name).named(name)
 
-    def kernel(self, name: str, items: Operand, body: Callable[[Value], object]) -> None:
+    def kernel(
+        self, name: str, items: Operand, body: Callable[[Value], object], threads: int = 1
+    ) -> None:
         def run(item: Value) -> Sequence[Value]:
             body(item.named("item"))
             return ()
 
-        self._kernels.append(Kernel(name, self.value(items, INDEX), self.block([(INDEX, ())], run)))
+        count = self.value(items, INDEX)
+        self._kernels.append(Kernel(name, count, self.block([(INDEX, ())], run), threads))
 
-    def finish(self, level: Literal["tile", "lane"], results: Sequence[Value] = ()) -> Program:
+    def finish(self, level: Level, results: Sequence[Value] = ()) -> Program:
         """The program, less what nothing uses. The prelude yields `results`."""
         return prune(
             Program(
@@ -96,7 +101,8 @@ class Builder:
     def pure(self, kind: str, operands: tuple[Value, ...], result: Type, **attrs: Any) -> Value:
         """An operation that is safe to run anywhere, and equal to any other with its operands."""
         on_scalars = not result[1] and not any(value.axes for value in operands)
-        depth = max((value.depth for value in operands), default=0) if on_scalars else None
+        moves = on_scalars and (self._hoists or not operands)
+        depth = max((value.depth for value in operands), default=0) if moves else None
         return self.shared(kind, operands, result, attrs, depth)
 
     def shared(
@@ -144,9 +150,12 @@ class Builder:
 
 
 @contextmanager
-def building() -> Iterator[Builder]:
-    """Make a new builder the one that operators and `ops` add to."""
-    builder = Builder()
+def building(*, hoists: bool = True) -> Iterator[Builder]:
+    """Make a new builder the one that operators and `ops` add to.
+
+    A GPU keeps whatever leaves a loop in a register, so there only leaves are moved out.
+    """
+    builder = Builder(hoists=hoists)
     token = active_builder.set(builder)
     try:
         yield builder

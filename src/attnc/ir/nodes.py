@@ -67,6 +67,20 @@ class Tensor:
         return f"@{self.name}"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Shared:
+    """A buffer in the memory that the threads of a GPU's workgroup share. It starts undefined."""
+
+    name: str  # unique within a program
+    dtype: DType
+    shape: Mapping[str, int]  # for people; `size_bytes` also counts the padding
+    size_bytes: int  # a multiple of 16
+    written: bool = True
+
+    def __repr__(self) -> str:
+        return f"${self.name}"
+
+
 class _Applies(Protocol):
     def apply(self, name: str, *operands: Operand, **attrs: Any) -> Value: ...
 
@@ -195,11 +209,23 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`body` runs once for each item below `items`, in any order and on any thread."""
+    """`body` runs once for each item below `items`, in any order and on any thread.
+
+    On a GPU, a workgroup of `threads` runs each item, and `offsets_bytes` places its buffers.
+    """
 
     name: str
     items: Value
     body: Block
+    threads: int = 1
+    offsets_bytes: Mapping[Shared, int] = field(default_factory=dict)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((at + x.size_bytes for x, at in self.offsets_bytes.items()), default=0)
+
+
+Level: TypeAlias = Literal["tile", "lane", "gpu lane"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -210,7 +236,7 @@ class Program:
     else that is the same for every item.
     """
 
-    level: Literal["tile", "lane"]
+    level: Level
     tensors: tuple[Tensor, ...]
     scalars: Mapping[str, DType]
     workspaces: tuple[Tensor, ...]

@@ -20,14 +20,27 @@ _BASIC = {
 _ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh")
 COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
-ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2}
+ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2, "fmin": 2}
 
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
     "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
     "lane": _COMMON | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
+    "gpu lane": _COMMON - {"iota", "broadcast"}
+    | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
+    | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"},
 }
-_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "contract", *_ELEMENTARY}
+_FLOAT_ONLY = {
+    "div",
+    "fma",
+    "sqrt",
+    "floor",
+    "contract",
+    "quick_exp2",
+    "fmax",
+    "fmin",
+    *_ELEMENTARY,
+}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}
 
 
@@ -52,7 +65,7 @@ def _check_block(block: Block, outer: set[Value], level: str) -> set[Value]:
             raise MalformedProgram(f"{op.name} is not an operation of {level} IR")
         if not visible.issuperset([*op.operands, *extents]):
             raise MalformedProgram(f"{op.name} uses a value outside the block that defines it")
-        if level == "lane" and any(len(value.axes) > 1 for value in op.results):
+        if level != "tile" and any(len(value.axes) > 1 for value in op.results):
             raise MalformedProgram(f"{op.name} mixes vectors of different widths")
         if fault := _fault(op):
             raise MalformedProgram(f"{op.name} {fault}")
@@ -76,6 +89,8 @@ def _fault(op: Op) -> str | None:
     if op.name in ("load", "store"):
         return _access_fault(op)
     if op.name in ("write", "scatter") and not op.attrs["tensor"].written:
+        return "writes to an input"
+    if op.name == "put" and not op.attrs["memory"].written:
         return "writes to an input"
     if op.name == "reduce" and op.attrs["over"] not in op.operands[0].axes:
         return "runs over an axis that its operand lacks"

@@ -1,0 +1,128 @@
+"""GPUs: their subgroups, registers, shared memory and matrix instruction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeAlias
+
+Step: TypeAlias = tuple[int, int]  # in rows and columns
+
+
+class Fragment(NamedTuple):
+    """Which lane holds which elements of a matrix.
+
+    Each set bit of a lane's number, and of an element's, moves so many rows and columns. With
+    `lanes=((0, 2), (0, 4), (1, 0))` and `elements=((0, 1),)`, element 1 of lane 5 (binary 101) is
+    at (0, 2) + (1, 0) + (0, 1): row 1, column 3. A step of (0, 0) means that lanes hold copies.
+    """
+
+    lanes: tuple[Step, ...]
+    elements: tuple[Step, ...]
+
+    @property
+    def transposed(self) -> Fragment:
+        return Fragment(*(tuple((column, row) for row, column in steps) for steps in self))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """C[m, n] += A[m, k] @ B[k, n] across a subgroup, with A and B in f16 or bf16, and C in f32."""
+
+    name: str
+    m: int
+    n: int
+    k: int
+    a: Fragment
+    b: Fragment
+    c: Fragment
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    vendor: Literal["amd", "nvidia", "vulkan"]
+    lanes: int  # of a subgroup; 1 if threads cannot exchange values
+    memory_limit_bytes: int  # shared, for one workgroup
+    registers: int  # of 4 bytes, the most for one thread
+    workgroup_registers: int  # the most for all threads of a workgroup together
+    matrix: Matrix | None = None
+    most_threads: int = 1024
+    converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
+
+    @property
+    def copies_async(self) -> bool:
+        return self.vendor == "nvidia"
+
+    @property
+    def gets_matrices(self) -> bool:
+        return self.vendor == "nvidia"
+
+    @property
+    def is_ieee(self) -> bool:
+        """Whether there is f64, and arithmetic may meet infinity and NaN."""
+        return self.vendor != "vulkan"
+
+    @property
+    def has_arena(self) -> bool:
+        """Whether shared buffers may overlap. WGSL has typed variables instead."""
+        return self.vendor != "vulkan"
+
+
+def _rows(*steps: int) -> tuple[Step, ...]:
+    return tuple((step, 0) for step in steps)
+
+
+def _columns(*steps: int) -> tuple[Step, ...]:
+    return tuple((0, step) for step in steps)
+
+
+def _amd(name: str, k: int, a: Fragment, c: Fragment) -> Matrix:
+    return Matrix(name, 16, 16, k, a, a.transposed, c)
+
+
+_DOWN, _ACROSS = _rows(1, 2, 4, 8), _columns(1, 2, 4, 8)
+_MFMA_C = Fragment(_ACROSS + _rows(4, 8), _rows(1, 2))
+MFMA = _amd("mfma_16x16x16", 16, Fragment(_DOWN + _columns(4, 8), _columns(1, 2)), _MFMA_C)
+MFMA_WIDE = _amd("mfma_16x16x32", 32, Fragment(_DOWN + _columns(8, 16), _columns(1, 2, 4)), _MFMA_C)
+WMMA_11 = _amd(
+    "wmma_16x16x16_gfx11",
+    16,
+    Fragment(_DOWN + _columns(0), _ACROSS),
+    Fragment(_ACROSS + _rows(1), _rows(2, 4, 8)),
+)
+WMMA_12 = _amd(
+    "wmma_16x16x16_gfx12",
+    16,
+    Fragment(_DOWN + _columns(4), _columns(1, 2, 8)),
+    Fragment(_ACROSS + _rows(8), _rows(1, 2, 4)),
+)
+_QUADS = _columns(2, 4) + _rows(1, 2, 4)
+MMA_SYNC = Matrix(
+    "mma_m16n8k16",
+    16,
+    8,
+    16,
+    Fragment(_QUADS, ((0, 1), (8, 0), (0, 8))),
+    Fragment(_QUADS, _columns(1, 8)).transposed,
+    Fragment(_QUADS, ((0, 1), (8, 0))),
+)
+
+_CDNA = Gpu("gfx942", "amd", 64, 65_536, 512, 131_072, MFMA)
+_RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
+_AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC)
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        replace(_CDNA, name="gfx90a"),
+        _CDNA,
+        replace(_CDNA, name="gfx950", memory_limit_bytes=163_840, matrix=MFMA_WIDE),
+        _RDNA,
+        replace(_RDNA, name="gfx1201", matrix=WMMA_12),
+        _AMPERE,
+        replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376),
+        replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376),
+        replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448),
+        # What WebGPU promises of every adapter. A real one's own limits replace these.
+        Gpu("vulkan", "vulkan", 1, 16_384, 128, 32_768, most_threads=256, converts_f16=False),
+    )
+}
