@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from attnc import candidates
-from attnc.algorithm.forward import forward
+from attnc.algorithm.programs import program_of
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.lower.listing import buffer_table
 from attnc.op.attention_op import AttentionOp
@@ -58,7 +58,7 @@ def _first_that_fits(
     for tiling in tilings:
         if _least_bytes(op, tiling) > limit_bytes or any(_covers(tiling, x) for x in too_large):
             continue
-        lowering = Lowering(forward(op, tiling), target)
+        lowering = Lowering(program_of(op, tiling), target)
         if lowering.arena_bytes <= limit_bytes:
             return tiling, lowering
         too_large.append(tiling)
@@ -102,7 +102,7 @@ def _cannot_fit(
     op: AttentionOp, schedule: Schedule, ranked: list[Tiling], target: Cpu, limit_bytes: int
 ) -> ScheduleError:
     smallest = min(ranked, key=lambda tiling: (_least_bytes(op, tiling), tiling.stage_values))
-    lowering = Lowering(forward(op, smallest), target)
+    lowering = Lowering(program_of(op, smallest), target)
     largest = buffer_table(lowering.tile, lowering.plans)[:4]
     lines = [
         f"{schedule if str(schedule) else 'Even the smallest schedule'} needs "

@@ -173,6 +173,8 @@ def _integer(name: str, inputs: list[_Ranged]) -> _Ranged:
     operands = [x.value.to(dtype) for x in numbers]
     if name in ("shl", "shr"):
         result = _shifted(name, *operands)
+    elif name in ("floordiv", "mod") and dtype is I64 and _holds(I64, reach):
+        result = current().apply(name, *operands, wide=True)  # unlike a division of positions
     elif _holds(I64, reach):
         result = current().apply(name, *conditions, *operands)
     else:

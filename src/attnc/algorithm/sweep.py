@@ -16,9 +16,6 @@ from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.schedule import Tiling
 
-# Rounding errors pile up along one long sum, so tiles are summed in blocks, and then the blocks.
-_TILES_PER_BLOCK = 32
-
 
 def sweep(
     entry: Entry, rows: Run, columns: Run, tiling: Tiling, first: Value, last: Value
@@ -33,6 +30,7 @@ def sweep(
             mixed, lambda: [ops.where(scorer.visible(keys), plain, -inf)], lambda: [plain]
         )
         some_hidden = mixed | (op.score_mod is not None)  # it may return minus infinity
+        some_hidden &= tiling.guards_values
         return softmax.absorb(state, scores, scorer.values(keys, columns), keys.axis, some_hidden)
 
     def visit(tile_start: Value, carried: Sequence[Value]) -> Sequence[Value]:
@@ -48,6 +46,11 @@ def sweep(
             return absorb(state, start, stop, ~always)
 
         def look_closer() -> Sequence[Value]:
+            if not tiling.trims:
+                by_all, by_some = truth(visible, (row, keys.axis), thorough=True)
+                return ops.branch(
+                    by_some, lambda: absorb(state, start, stop, ~by_all), lambda: state
+                )
             skipped, kept, mixed = trim(visible, row, keys.axis)
             return ops.branch(
                 skipped < kept,
@@ -63,9 +66,10 @@ def sweep(
     if op.hides_keys:
         truth(scorer.visible(no_keys), (row, no_keys.axis), thorough=False)
     nothing = functools.partial(softmax.empty, row, columns.axis, op.sum_type)
-    if tiling.key_splits >= _TILES_PER_BLOCK:  # the parts do the work of blocks
+    # Many parts do the work of blocks.
+    if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
         return _on_grid(first, last, tiling.key_tile, nothing(), visit)
-    block_keys = _TILES_PER_BLOCK * tiling.key_tile
+    block_keys = tiling.block_tiles * tiling.key_tile
 
     def add_block(start: Value, state: Sequence[Value]) -> Softmax:
         within = ops.maximum(start, first), ops.minimum(start + block_keys, last)

@@ -90,6 +90,7 @@ class AttentionOp:
     regime: Regime = "many"  # the queries that it is tuned for; it is right for any number
     # The map of a running maximum and sum, if the op continues a softmax and leaves it unfinished.
     running: Operand | None = None
+    unchecked: bool = False  # lengths, starts and page tables were not checked before the call
 
     def __post_init__(self) -> None:
         self._check_maps()

@@ -71,6 +71,12 @@ class Tiling:
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
     compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
+    subgroups: tuple[int, int, int] | None = None  # on a GPU, along (query, key, value_dim)
+    trims: bool = True  # whether a tile shrinks to the keys that its rows see
+    guards_values: bool = True  # whether a NaN in the V of a hidden key is kept out
+    # Rounding errors pile up along one long sum, so tiles are summed in blocks, then the blocks.
+    block_tiles: int | None = 32
+    fused: bool = True
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -78,4 +84,4 @@ class Tiling:
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(*self.sizes, self.key_splits, subgroups=None, fused=True)
+        return Schedule(*self.sizes, self.key_splits, self.subgroups, self.fused)

@@ -1,0 +1,12 @@
+"""Which program an op and a tiling stand for."""
+
+from __future__ import annotations
+
+from attnc.algorithm.forward import forward
+from attnc.ir.nodes import Program
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Tiling
+
+
+def program_of(op: AttentionOp, tiling: Tiling) -> Program:
+    return forward(op, tiling)
