@@ -3,14 +3,17 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-thorough lint bench
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/attnc run 20x4096x64xf16 --check
 	$(DEMO)/bin/attnc bench 20x4096x64xf16
 
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 8
+	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 8 -m 'not thorough'
+
+test-thorough: $(DEV)/ready
+	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m thorough
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check
