@@ -1,31 +1,30 @@
 """Choose a CPU schedule: rank the candidates by a cost model, and take the first that fits.
 
-Whether one fits is decided by planning it, never by a formula.
+Whether one fits is decided by planning it, never by a formula. A GPU has a search of its own.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from attnc import candidates
 from attnc.algorithm.programs import program_of
+from attnc.choice import Choice
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.lower.listing import buffer_table
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 from attnc.pipeline import Lowering
 from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 
-class Choice(NamedTuple):
-    tiling: Tiling
-    lowering: Lowering
-    notes: list[str]
+def search(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: int) -> Choice:
+    if isinstance(target, Gpu):
+        from attnc import gpu_search
 
-
-def search(op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int) -> Choice:
+        return gpu_search.search(op, schedule, target, limit_bytes)
     if schedule.fused is False:
         raise UnsupportedError("attnc compiles only fused attention; leave `fused` as None.")
     if schedule.subgroups not in (None, 1, (1, 1, 1)):
@@ -43,8 +42,12 @@ def search(op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int) -
     return Choice(tiling, lowering, notes)
 
 
-def ranking(op: AttentionOp, schedule: Schedule, target: Cpu) -> dict[tuple[int, ...], float]:
+def ranking(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu) -> dict[tuple[int, ...], float]:
     """The candidates' tile sizes and estimated costs, in the order that `search` tries them."""
+    if isinstance(target, Gpu):
+        from attnc import gpu_search
+
+        return gpu_search.ranking(op, schedule, target)
     costs: dict[tuple[int, ...], float] = {}
     for tiling in candidates.ranked(op, schedule, target):
         costs.setdefault(tiling.sizes, candidates.cost(op, tiling, target))
