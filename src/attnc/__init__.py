@@ -1,7 +1,11 @@
 """attnc: a compiler for attention kernels.
 
-The names in `__all__` are public. Every submodule is private, and may change in any release.
+The names in `__all__` are public, and so are those of `attnc.torch` and `attnc.transformers`.
+Every other submodule is private, and may change in any release.
 """
+
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
 
 from attnc.api import attention, paged_attention, reference, varlen_attention
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
@@ -32,3 +36,10 @@ __all__ = [
     "table",
     "varlen_attention",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The front ends load on first use, since each imports a large optional package."""
+    if name in ("torch", "transformers"):
+        return _import_module(f"attnc.{name}")
+    raise AttributeError(f"module 'attnc' has no attribute {name!r}")
