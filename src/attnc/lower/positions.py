@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from attnc.ir import ops
+from attnc.ir.lane_ops import quotient
 from attnc.ir.nodes import Axis, Value
 
 
@@ -68,8 +69,10 @@ def walk(
     if width > 1 and (peel or (stop - start).constant is not None):
         repeats.append(1)
     for times in repeats:
-        end = stop - ops.maximum(stop - start, 0) % (times * width)
-        carried = ops.loop(start, end, times * width, carried, whole(times))
+        step, length = times * width, ops.maximum(stop - start, 0)
+        is_cheap = step.bit_count() == 1 or length.constant is not None
+        end = stop - (length % step if is_cheap else length - quotient(length, step) * step)
+        carried = ops.loop(start, end, step, carried, whole(times))
         start = end
     return ops.loop(start, stop, width, carried, partial)
 
