@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from attnc import candidates
 from attnc.algorithm.programs import program_of
 from attnc.choice import Choice
-from attnc.errors import ScheduleError, UnsupportedError
+from attnc.errors import ScheduleError
 from attnc.lower.listing import buffer_table
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
@@ -25,13 +26,11 @@ def search(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: 
         from attnc import gpu_search
 
         return gpu_search.search(op, schedule, target, limit_bytes)
-    if schedule.fused is False:
-        raise UnsupportedError("attnc compiles only fused attention; leave `fused` as None.")
     if schedule.subgroups not in (None, 1, (1, 1, 1)):
         raise ScheduleError(
             f"subgroups={schedule.subgroups} means nothing on a CPU; leave it as None."
         )
-    ranked = candidates.ranked(op, schedule, target)
+    ranked = _ranked(op, schedule, target)
     found = _first_that_fits(op, ranked, target, limit_bytes)
     if found is None:
         raise _cannot_fit(op, schedule, ranked, target, limit_bytes)
@@ -49,9 +48,14 @@ def ranking(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu) -> dict[tupl
 
         return gpu_search.ranking(op, schedule, target)
     costs: dict[tuple[int, ...], float] = {}
-    for tiling in candidates.ranked(op, schedule, target):
+    for tiling in _ranked(op, schedule, target):
         costs.setdefault(tiling.sizes, candidates.cost(op, tiling, target))
     return costs
+
+
+def _ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
+    fused = schedule.fused is not False
+    return [replace(tiling, fused=fused) for tiling in candidates.ranked(op, schedule, target)]
 
 
 def _first_that_fits(
@@ -119,7 +123,8 @@ def _cannot_fit(
         return sum(abs(math.log(x / y)) for x, y in zip(tiling.sizes, asked, strict=True) if y)
 
     free = sorted(
-        candidates.ranked(op, Schedule(key_splits=schedule.key_splits), target), key=distance
+        _ranked(op, Schedule(key_splits=schedule.key_splits, fused=schedule.fused), target),
+        key=distance,
     )
     nearest = _first_that_fits(op, free, target, limit_bytes) if str(schedule) else None
     remedy = f"The nearest schedule that fits is {_tiles(nearest[0])}." if nearest else ""

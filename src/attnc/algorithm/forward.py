@@ -31,17 +31,24 @@ _FEWEST_STAGING_ROWS = 48  # with fewer, copying K and V costs more than is save
 
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
-        work = _Forward(builder, op, tiling)
-        builder.kernel("attend", work.tiles * work.most_parts, work.attend)
-        if tiling.key_splits > 1:
-            builder.kernel("combine", ops.where(work.most_parts > 1, work.tiles, 0), work.combine)
+        work = Forward(builder, op, tiling)
+        work.add_kernels("attend", lambda part: sweep(*part.tile, tiling, part.first, part.last))
         return builder.finish("tile")
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     entry: Entry
     rows: Run
     columns: Run
+
+
+class Part(NamedTuple):
+    """What one item works on: a tile, and its keys from `first` up to `last`."""
+
+    item: Value
+    tile: Tile
+    first: Value
+    last: Value
 
 
 class _Parts(NamedTuple):
@@ -50,34 +57,45 @@ class _Parts(NamedTuple):
     number: Value
 
 
-class _Forward:
+class Forward:
     def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
-        self._op, self._tiling = op, tiling
-        self._problem = problem = Problem(builder, op)
+        self._builder, self._op, self._tiling = builder, op, tiling
+        self.problem = problem = Problem(builder, op)
         self._survey = Survey(builder, problem, tiling.key_tile) if is_worth_a_survey(op) else None
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
-        self._column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
-        self._tile_rows = self._balanced_rows(rows, entries * self._column_tiles).named("tile_rows")
-        self._row_tiles = ops.ceil_div(rows, self._tile_rows)
-        self.tiles = entries * self._row_tiles * self._column_tiles
+        self.column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
+        self.tile_rows = self._balanced_rows(rows, entries * self.column_tiles).named("tile_rows")
+        self._row_tiles = ops.ceil_div(rows, self.tile_rows)
+        self.tiles = entries * self._row_tiles * self.column_tiles
         self.most_parts = ops.const(1)
         if tiling.key_splits > 1:
             # No entry has more parts than this: its range of keys lies inside the whole axis.
             longest = ops.ceil_div(problem.count(op.roles.key), tiling.shortest_split)
             self.most_parts = ops.clamp(longest, 1, tiling.key_splits).named("most_parts")
             slots = ops.where(self.most_parts > 1, self.tiles * self.most_parts, 0)
-            shape = (slots, ops.minimum(rows, self._tile_rows), ops.const(tiling.value_tile))
+            shape = (slots, ops.minimum(rows, self.tile_rows), ops.const(tiling.value_tile))
             self._partials = [
                 builder.declare(Tensor(name, op.sum_type, rank, rank - 1, True, shape[:rank]))
                 for name, rank in zip(Softmax._fields, (2, 2, 3), strict=True)
             ]
+
+    def add_kernels(self, name: str, state_of: Callable[[Part], Softmax]) -> None:
+        """A kernel that works out each part's state, and one that merges them if need be."""
+
+        def run(item: Value) -> None:
+            self.with_part(item, lambda part: self._hand_in(part, state_of(part)))
+
+        self._builder.kernel(name, self.tiles * self.most_parts, run)
+        if self._tiling.key_splits > 1:
+            items = ops.where(self.most_parts > 1, self.tiles, 0)
+            self._builder.kernel("combine", items, self._combine)
 
     def _balanced_rows(self, rows: Value, others: Value) -> Value:
         """Equal tiles, and enough of them to keep every thread busy."""
         tiling = self._tiling
         if tiling.row_step is None:
             return ops.const(tiling.query_tile)
-        threads = self._problem.scalar("threads")
+        threads = self.problem.scalar("threads")
         wanted = ops.where(threads > 1, ops.ceil_div(threads * _ITEMS_PER_THREAD, others), 1)
         tiles = ops.maximum(ops.ceil_div(rows, self._tallest_tile()), wanted)
         tiles = ops.where(wanted > 1, ops.round_up(tiles, threads), tiles)
@@ -86,7 +104,7 @@ class _Forward:
 
     def _tallest_tile(self) -> Value:
         """A tile works on every key that any of its rows sees, so few keys want few rows."""
-        problem, op, tiling = self._problem, self._op, self._tiling
+        problem, op, tiling = self.problem, self._op, self._tiling
         queries = ops.const(0)
         if op.band and not op.hides_by_row:
             width = problem.scalar("left") + problem.scalar("right")
@@ -97,19 +115,19 @@ class _Forward:
         per_query = problem.per_position(op.roles.query, op.names.query)
         return ops.clamp(ops.maximum(queries, _FEWEST_ROWS) * per_query, fewest, tiling.query_tile)
 
-    def _with_tile(self, tile: Value, body: Callable[[_Tile], None]) -> None:
+    def _with_tile(self, tile: Value, body: Callable[[Tile], None]) -> None:
         tiling = self._tiling
-        batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self._column_tiles])
-        entry = Entry(self._problem, batch)
+        batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self.column_tiles])
+        entry = Entry(self.problem, batch)
         # Late rows see the most keys under a causal mask, so they are handed out first.
-        first_row = (self._row_tiles - 1 - row_tile) * self._tile_rows
-        count = ops.minimum(entry.rows - first_row, self._tile_rows)
+        first_row = (self._row_tiles - 1 - row_tile) * self.tile_rows
+        count = ops.minimum(entry.rows - first_row, self.tile_rows)
 
         def run() -> None:
             row = ops.span("row", tiling.query_tile, count, across_lanes=tiling.rows_across_lanes)
             rows = run_of(entry, self._op.roles.query, row, first_row)
             first_column = column_tile * tiling.value_tile
-            body(_Tile(entry, rows, piece_of(entry, "value_dim", tiling.value_tile, first_column)))
+            body(Tile(entry, rows, piece_of(entry, "value_dim", tiling.value_tile, first_column)))
 
         ops.when(count > 0, run)
 
@@ -121,36 +139,42 @@ class _Forward:
         length = ops.round_up(even, tiling.key_tile)
         return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
 
-    def _key_range(self, tile: _Tile) -> tuple[Value, Value]:
+    def _key_range(self, tile: Tile) -> tuple[Value, Value]:
         keys = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
         return self._survey.narrow(tile.entry, tile.rows, *keys) if self._survey else keys
 
-    def attend(self, item: Value) -> None:
-        index, part = unravel(item, [self.most_parts])
+    def with_part(self, item: Value, body: Callable[[Part], None]) -> None:
+        """Items count through tiles of rows, then tiles of value_dim, then parts of the keys."""
+        index, number = unravel(item, [self.most_parts])
 
-        def whole(tile: _Tile) -> None:
-            self._finish(tile, sweep(*tile, self._tiling, *self._key_range(tile)))
+        def whole(tile: Tile) -> None:
+            body(Part(item, tile, *self._key_range(tile)))
 
-        def split(tile: _Tile) -> None:
+        def split(tile: Tile) -> None:
             parts = self._parts(tile.entry)
-            start = parts.first + part * parts.length
+            start = parts.first + number * parts.length
 
             def run() -> None:
                 first, last = self._key_range(tile)
                 first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
-                state = sweep(*tile, self._tiling, first, last)
-                ops.when(
-                    parts.number.eq(1),
-                    lambda: self._finish(tile, state),
-                    lambda: self._save(tile, item, state),
-                )
+                body(Part(item, tile, first, last))
 
-            ops.when(part < parts.number, run)
+            ops.when(number < parts.number, run)
 
         self._with_tile(index, whole if self._tiling.key_splits == 1 else split)
 
-    def combine(self, index: Value) -> None:
-        def run(tile: _Tile) -> None:
+    def _hand_in(self, part: Part, state: Softmax) -> None:
+        if self._tiling.key_splits == 1:
+            self._finish(part.tile, state)
+            return
+        ops.when(
+            self._parts(part.tile.entry).number.eq(1),
+            lambda: self._finish(part.tile, state),
+            lambda: self._save(part.tile, part.item, state),
+        )
+
+    def _combine(self, index: Value) -> None:
+        def run(tile: Tile) -> None:
             def add(part: Value, state: Sequence[Value]) -> Softmax:
                 places = self._places(tile, index * self.most_parts + part)
                 saved = Softmax(*(ops.load(tensor, indices) for tensor, indices in places))
@@ -165,31 +189,31 @@ class _Forward:
 
         self._with_tile(index, run)
 
-    def _places(self, tile: _Tile, slot: Value) -> list[tuple[Tensor, list[Value]]]:
+    def _places(self, tile: Tile, slot: Value) -> list[tuple[Tensor, list[Value]]]:
         indices = [slot, ops.iota(tile.rows.axis), ops.iota(tile.columns.axis)]
         return [(tensor, indices[: tensor.rank]) for tensor in self._partials]
 
-    def _save(self, tile: _Tile, slot: Value, state: Softmax) -> None:
+    def _save(self, tile: Tile, slot: Value, state: Softmax) -> None:
         for (tensor, indices), value in zip(self._places(tile, slot), state, strict=True):
             ops.store(tensor, indices, value)
 
-    def _finish(self, tile: _Tile, state: Softmax) -> None:
-        (entry, rows, columns), op, sinks = tile, self._op, self._problem.tensors["sinks"]
+    def _finish(self, tile: Tile, state: Softmax) -> None:
+        (entry, rows, columns), op, sinks = tile, self._op, self.problem.tensors["sinks"]
 
         def with_sink() -> Softmax:
-            logit = ops.load(sinks, [self._problem.flat(op.names.head, {**entry.at, **rows.at})])
+            logit = ops.load(sinks, [self.problem.flat(op.names.head, {**entry.at, **rows.at})])
             return softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
 
         final = Softmax(*ops.branch(ops.present(sinks), with_sink, lambda: state))
         if op.running:
             self._hand_on(tile, final)
             return
-        result, lse = softmax.finish(final, self._problem.factor("v_scale"))
+        result, lse = softmax.finish(final, self.problem.factor("v_scale"))
         entry.store("out", {**rows.at, **columns.at}, result)
         if op.lse:
             ops.when(columns.start.eq(0), lambda: entry.store("lse", rows.at, lse))
 
-    def _hand_on(self, tile: _Tile, state: Softmax) -> None:
+    def _hand_on(self, tile: Tile, state: Softmax) -> None:
         """Merge with the caller's state, whose peak is in units of log 2, and store all of it."""
         entry, rows, columns = tile
         at = {**rows.at, **columns.at}

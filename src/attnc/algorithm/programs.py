@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from attnc.algorithm.forward import forward
+from attnc.algorithm.unfused import unfused
 from attnc.ir.nodes import Program
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 
 def program_of(op: AttentionOp, tiling: Tiling) -> Program:
-    return forward(op, tiling)
+    return forward(op, tiling) if tiling.fused else unfused(op, tiling)

@@ -15,6 +15,7 @@ from attnc.algorithm.problem import Coordinates, Entry, Problem
 from attnc.algorithm.softmax import Values
 from attnc.ir import ops
 from attnc.ir.dtypes import BOOL, I8, I32
+from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Formula, Term
@@ -72,6 +73,13 @@ class Scorer:
         self._whole: tuple[Run, Value] | None = None
         if tiling.head_tile >= self._op.head_dim:  # then Q is loaded once, for all keys
             self._whole = self._queries(ops.const(0))
+
+    def prepare(self, start: Value) -> None:
+        """Build whatever depends on the rows alone, so that a loop over keys finds it done."""
+        no_keys = self.keys(start, start)
+        self.scores(no_keys)
+        if self._op.hides_keys:
+            truth(self.visible(no_keys), (self._rows.axis, no_keys.axis), thorough=False)
 
     def keys(self, start: Value, stop: Value) -> Run:
         axis = ops.span("key", self._tiling.key_tile, stop - start)

@@ -55,19 +55,17 @@ def single(logit: Value, value: Value) -> Softmax:
 def absorb(state: Softmax, scores: Value, values: Values, key: Axis, some_hidden: Value) -> Softmax:
     """Fold in one tile of keys."""
     peak = maximum(reduce("max", scores, key), state.peak).named("peak")
-    shift = _shift(peak)
-    decay = exp_nonpositive(state.peak - shift).named("decay")  # what earlier keys are now worth
-    weights = exp_nonpositive(scores - shift).named("weights")
+    decay = worth(state.peak, peak).named("decay")  # what earlier keys are now worth
+    weights = worth(scores, peak).named("weights")
     total = fma(state.total, decay, reduce("add", weights, key)).named("total")
-    product = _weigh(weights, values, key, scores, some_hidden)
+    product = weigh(weights, values, key, scores, some_hidden)
     return Softmax(peak, total, fma(state.weighted, decay, product).named("weighted"))
 
 
 def merge(a: Softmax, b: Softmax) -> Softmax:
     """The state of two disjoint sets of keys together."""
     peak = maximum(a.peak, b.peak).named("peak")
-    shift = _shift(peak)
-    worth_a, worth_b = exp_nonpositive(a.peak - shift), exp_nonpositive(b.peak - shift)
+    worth_a, worth_b = worth(a.peak, peak), worth(b.peak, peak)
     return Softmax(
         peak,
         fma(a.total, worth_a, b.total * worth_b).named("total"),
@@ -81,12 +79,17 @@ def finish(state: Softmax, factor: Value) -> tuple[Value, Value]:
     return state.weighted * share, _shift(state.peak) + log(state.total)
 
 
+def worth(scores: Value, peak: Value) -> Value:
+    """exp(scores - peak), which is zero for a hidden key."""
+    return exp_nonpositive(scores - _shift(peak))
+
+
 def _shift(peak: Value) -> Value:
     """A row may have seen no key yet, and infinity minus infinity is NaN."""
     return where(peak.eq(-inf), 0, peak).named("shift")
 
 
-def _weigh(weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value) -> Value:
+def weigh(weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value) -> Value:
     """sum(weights * values). A hidden key weighs zero, but zero times NaN is NaN.
 
     That is rare, so the quick product comes first and is redone only if it holds a NaN.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from math import inf
+from typing import TypeAlias
 
 from attnc.algorithm import softmax
 from attnc.algorithm.problem import Entry
@@ -15,6 +16,8 @@ from attnc.ir.dtypes import BOOL, I32, INDEX
 from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.schedule import Tiling
+
+Visit: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]  # a loop's body
 
 
 def sweep(
@@ -60,34 +63,42 @@ def sweep(
 
         return ops.branch(maybe, look_closer, lambda: state)
 
-    # Whatever depends on the rows alone is built here first, so the loop finds it already done.
-    no_keys = scorer.keys(first, first)
-    scorer.scores(no_keys)
-    if op.hides_keys:
-        truth(scorer.visible(no_keys), (row, no_keys.axis), thorough=False)
+    scorer.prepare(first)
     nothing = functools.partial(softmax.empty, row, columns.axis, op.sum_type)
-    # Many parts do the work of blocks.
-    if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
-        return _on_grid(first, last, tiling.key_tile, nothing(), visit)
-    block_keys = tiling.block_tiles * tiling.key_tile
 
-    def add_block(start: Value, state: Sequence[Value]) -> Softmax:
-        within = ops.maximum(start, first), ops.minimum(start + block_keys, last)
-        return softmax.merge(Softmax(*state), _on_grid(*within, tiling.key_tile, nothing(), visit))
+    def merge(a: Sequence[Value], b: Sequence[Value]) -> Softmax:
+        return softmax.merge(Softmax(*a), Softmax(*b))
 
-    return _on_grid(first, last, block_keys, nothing(), add_block)
+    return Softmax(*in_blocks(tiling, first, last, nothing, visit, merge))
 
 
-def _on_grid(
+def in_blocks(
+    tiling: Tiling,
     first: Value,
     last: Value,
-    step: int,
-    state: Softmax,
-    visit: Callable[[Value, Sequence[Value]], Sequence[Value]],
-) -> Softmax:
+    nothing: Callable[[], Sequence[Value]],
+    visit: Visit,
+    merge: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
+) -> Sequence[Value]:
+    """Visit each tile of keys. Each block of tiles starts from `nothing`, and is then merged."""
+    # Many parts do the work of blocks.
+    if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
+        return on_grid(first, last, tiling.key_tile, nothing(), visit)
+    block_keys = tiling.block_tiles * tiling.key_tile
+
+    def add_block(start: Value, state: Sequence[Value]) -> Sequence[Value]:
+        within = ops.maximum(start, first), ops.minimum(start + block_keys, last)
+        return merge(state, on_grid(*within, tiling.key_tile, nothing(), visit))
+
+    return on_grid(first, last, block_keys, nothing(), add_block)
+
+
+def on_grid(
+    first: Value, last: Value, step: int, state: Sequence[Value], visit: Visit
+) -> Sequence[Value]:
     """Steps start at multiples of `step`, so a row's bits do not depend on the rows beside it."""
     start = ops.where(first < last, first - first % step, last)
-    return Softmax(*ops.loop(start, last, step, state, visit))
+    return ops.loop(start, last, step, state, visit)
 
 
 def trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
