@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from attnc.ir.dtypes import BOOL, F16, F32, F64, DType
+from attnc.ir.dtypes import BF16, BOOL, F16, F32, F64, I16, DType
 from attnc.ir.nodes import Block, Op, Value
 
 _FLOAT_TYPES = {F16: "half", F32: "float", F64: "double"}
@@ -33,7 +33,10 @@ _INSTRUCTIONS = {  # for floats, signed integers, and unsigned integers or boole
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "floor": "floor", "abs": "fabs"}
+_INTRINSICS = {
+    **{"fma": "fmuladd", "sqrt": "sqrt", "floor": "floor", "abs": "fabs"},
+    **{"fmax": "maxnum", "fmin": "minnum"},
+}
 
 
 def type_name(dtype: DType, lanes: int = 1) -> str:
@@ -50,6 +53,8 @@ def type_suffix(dtype: DType, lanes: int) -> str:
 def literal(number: float, dtype: DType) -> str:
     if dtype is BOOL:
         return "true" if number else "false"
+    if dtype is BF16:  # held as its bits, which no back end is tempted to widen
+        return literal(np.array(number, dtype.numpy).view(np.int16).item(), I16)
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return "0x" + struct.pack(">d", dtype.numpy.type(number)).hex().upper()
@@ -183,7 +188,7 @@ class FunctionWriter(ABC):
             case "shuffle":
                 return self._shuffle(op)
             case "cast" | "bitcast":
-                return self._cast(op)
+                return self.cast(op)
             case "select":
                 lanes = op.results[0].lanes
                 arms = [
@@ -227,7 +232,7 @@ class FunctionWriter(ABC):
         second, lane = divmod(picks[0], op.operands[0].lanes)
         return self.assign(f"extractelement {b if second else a}, i32 {lane}")
 
-    def _cast(self, op: Op) -> str:
+    def cast(self, op: Op) -> str:
         (value,), (result,) = op.operands, op.results
         old, new, lanes = value.dtype, result.dtype, result.lanes
         kind = type_name(new, lanes)

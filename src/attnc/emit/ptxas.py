@@ -1,0 +1,52 @@
+"""Ask NVIDIA's assembler, where one is installed, what PTX will take on a chip.
+
+The driver assembles PTX for itself, so nothing that is made here is kept.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from attnc.errors import DeviceError
+
+_ENTRY = re.compile(rb"^\.visible \.entry (\w+)", re.MULTILINE)
+_REPORT = re.compile(
+    r"Function properties for (\w+)\s.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
+)
+
+
+def find() -> str | None:
+    """On PATH, in a toolkit that the environment names, or in the wheel `nvidia-cuda-nvcc`."""
+    toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
+    folders = [os.environ.get("PATH", ""), *(Path(home, "bin") for home in toolkits if home)]
+    for packages in sys.path:
+        folders += sorted(Path(packages, "nvidia").glob("cu*/bin"))
+    return shutil.which("ptxas", path=os.pathsep.join(map(str, folders)))
+
+
+def registers_and_spills(ptx: bytes, chip: str) -> dict[str, tuple[int, int] | None]:
+    """By symbol. Without an assembler, None for each."""
+    found: dict[str, tuple[int, int] | None] = {name.decode(): None for name in _ENTRY.findall(ptx)}
+    if program := find():
+        for symbol, spilled_bytes, registers in _REPORT.findall(_assemble(program, ptx, chip)):
+            found[symbol] = int(registers), -(-int(spilled_bytes) // 4)
+    return found
+
+
+def _assemble(program: str, ptx: bytes, chip: str) -> str:
+    with tempfile.TemporaryDirectory(prefix="attnc") as folder:
+        Path(folder, "kernel.ptx").write_bytes(ptx)
+        command = [program, "--verbose", f"--gpu-name={chip}", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise DeviceError(
+            f"{program} refused PTX 8.0 for {chip}; it must be from CUDA 12 or later. It said:\n"
+            f"{done.stderr.strip()}"
+        )
+    return done.stdout + done.stderr
