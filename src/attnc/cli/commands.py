@@ -14,8 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from attnc import __version__
+from attnc.checking import against_reference
 from attnc.cli import bench as timing
-from attnc.cli.check import against_expected, against_reference
+from attnc.cli.check import against_expected
 from attnc.cli.explain import headline, show_page, stage_text
 from attnc.cli.source import Job, Settings, jobs, only_job, saved_files
 from attnc.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor

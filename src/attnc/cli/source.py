@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from attnc import kernel
-from attnc.cli.random_inputs import random_inputs
 from attnc.cli.tensors import converted, parse_tensor, parse_type
 from attnc.cli.terminal import tell
 from attnc.description import Description, stand_in
@@ -21,6 +20,7 @@ from attnc.kernel import Kernel
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.reference import Array
 from attnc.op.schedule import Schedule
+from attnc.random_inputs import random_inputs
 from attnc.targets import find_target
 
 
