@@ -45,6 +45,26 @@ class View(NamedTuple):
     def empty(self) -> bool:
         return 0 in self.shape
 
+    @property
+    def reach_bytes(self) -> tuple[int, int]:
+        """Where its memory starts and stops, from its address."""
+        if self.empty:
+            return 0, 0
+        ends = [
+            (size - 1) * step for size, step in zip(self.shape, self.strides_bytes, strict=True)
+        ]
+        return sum(min(x, 0) for x in ends), sum(max(x, 0) for x in ends) + self.dtype.size_bytes
+
+    @property
+    def is_gapless(self) -> bool:
+        """Whether every byte within its reach belongs to an element."""
+        covered = self.dtype.size_bytes
+        for step, size in sorted(zip(map(abs, self.strides_bytes), self.shape, strict=True)):
+            if size > 1 and step > covered:
+                return self.empty
+            covered += (size - 1) * step
+        return True
+
 
 def is_torch(array: object) -> bool:
     torch = sys.modules.get("torch")

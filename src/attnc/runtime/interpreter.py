@@ -30,7 +30,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
     return high, x - high
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
     **{"floordiv": np.floor_divide, "mod": np.mod, "neg": np.negative, "abs": np.abs},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
@@ -131,8 +131,8 @@ class _Machine:
 
     def _operation(self, op: Op) -> Any:
         attrs = op.attrs
-        if op.name in _ELEMENTWISE:
-            return _ELEMENTWISE[op.name](*self._aligned(op.operands, op.results[0].axes))
+        if op.name in ELEMENTWISE:
+            return ELEMENTWISE[op.name](*self._aligned(op.operands, op.results[0].axes))
         operands = [self.values[value] for value in op.operands]
         match op.name:
             case "const":

@@ -1,0 +1,43 @@
+"""Count the bank conflicts of accesses to shared memory, which has 32 banks of 4 bytes.
+
+A subgroup's access is served in phases of at most 128 bytes. A phase takes one cycle for each
+different word that it wants from its busiest bank.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from attnc.ir.nodes import Shared
+from attnc.op.reference import Array
+from attnc.runtime.emulator.lanes import Access
+from attnc.targets.gpu import Gpu
+
+_BANKS = 32
+_WORD_BYTES = 4
+# AMD's 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, 8-11 with 28-31, 12-15 with 24-27.
+_AMD_PHASE_OF_QUAD = np.array([0, 1, 2, 3, 1, 0, 3, 2])
+
+
+class Banks:
+    """Both counts go by a buffer's name and "read" or "write"."""
+
+    def __init__(self) -> None:
+        self.phases: Counter[tuple[str, str]] = Counter()
+        self.conflicts: Counter[tuple[str, str]] = Counter()  # cycles beyond one for each phase
+
+    def count(self, target: Gpu, buffer: Shared, verb: str, access: Access) -> None:
+        width = max(access.size_bytes, _WORD_BYTES)  # a wide access covers aligned runs of banks
+        slots = _BANKS * _WORD_BYTES // width
+        phase: Array = access.threads // slots
+        if target.vendor == "amd" and verb == "read" and width == 16:
+            phase = access.threads // 32 * 4 + _AMD_PHASE_OF_QUAD[access.threads % 32 // 4]
+        phase = access.groups.astype(np.int64) * target.most_threads + phase
+        room = -(-buffer.size_bytes // width)
+        phase, word = np.divmod(np.unique(phase * room + access.offsets // width), room)
+        phases, phase = np.unique(phase, return_inverse=True)
+        wanted = np.bincount(phase * slots + word % slots, minlength=phases.size * slots)
+        self.phases[buffer.name, verb] += phases.size
+        self.conflicts[buffer.name, verb] += int((wanted.reshape(-1, slots).max(1) - 1).sum())
