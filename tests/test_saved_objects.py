@@ -1,8 +1,6 @@
 """Object files that run with no Python: linked by a C compiler, or under qemu."""
 
 import json
-import os
-import shutil
 import struct
 import subprocess
 from dataclasses import replace
@@ -10,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from mlir.cases import FIXTURES, assert_close, compiled, normal, scores, weighted
+from support.tools import tool
 
 import attnc
 from attnc.compiled import compiled_op
@@ -42,12 +41,6 @@ define void @_start() {{
 }}
 """
 DATA_ADDRESS = 0x1000_0000
-
-
-def tool(name):
-    if not (path := shutil.which(name)):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is missing")
-    return path
 
 
 def output_of(*command, **options):

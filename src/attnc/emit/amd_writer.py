@@ -54,7 +54,7 @@ class AmdWriter(GpuWriter):
         return name
 
     def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
-        """A lane that is switched off reads a constant, so nothing waits for the load to mask it."""
+        """A lane that is switched off reads zeros, so nothing waits for the load to mask it."""
         self.declarations[_ZEROS] = None
         chosen = self.assign(f"select i1 {where}, {' '.join(pointer)}, {GLOBAL} @zeros")
         return self.load(op.results[0], (GLOBAL, chosen))

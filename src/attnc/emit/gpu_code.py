@@ -54,8 +54,8 @@ def usage(code: bytes, target: Gpu) -> list[Usage]:
             for kernel in hsaco.metadata(code)["amdhsa.kernels"]
         ]
     return [
-        Usage(symbol.removeprefix(prefix), *(counts or (None, None)), None, None)
-        for symbol, counts in ptxas.registers_and_spills(code, target.name).items()
+        Usage(symbol.removeprefix(prefix), registers, spills, None, None)
+        for symbol, (registers, spills) in ptxas.registers_and_spills(code, target.name).items()
     ]
 
 

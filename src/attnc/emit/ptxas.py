@@ -15,6 +15,7 @@ from pathlib import Path
 
 from attnc.errors import DeviceError
 
+Counts = tuple[int | None, int | None]
 _ENTRY = re.compile(rb"^\.visible \.entry (\w+)", re.MULTILINE)
 _REPORT = re.compile(
     r"Function properties for (\w+)\s.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
@@ -30,9 +31,9 @@ def find() -> str | None:
     return shutil.which("ptxas", path=os.pathsep.join(map(str, folders)))
 
 
-def registers_and_spills(ptx: bytes, chip: str) -> dict[str, tuple[int, int] | None]:
+def registers_and_spills(ptx: bytes, chip: str) -> dict[str, Counts]:
     """By symbol. Without an assembler, None for each."""
-    found: dict[str, tuple[int, int] | None] = {name.decode(): None for name in _ENTRY.findall(ptx)}
+    found: dict[str, Counts] = {name.decode(): (None, None) for name in _ENTRY.findall(ptx)}
     if program := find():
         for symbol, spilled_bytes, registers in _REPORT.findall(_assemble(program, ptx, chip)):
             found[symbol] = int(registers), -(-int(spilled_bytes) // 4)
