@@ -48,6 +48,7 @@ class Gpu:
     matrix: Matrix | None = None
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
+    most_bindings: int = 8  # on Vulkan, the storage buffers that one kernel may use
 
     @property
     def copies_async(self) -> bool:

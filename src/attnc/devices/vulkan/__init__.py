@@ -1,0 +1,1 @@
+"""Run kernels on a Vulkan adapter, through wgpu."""

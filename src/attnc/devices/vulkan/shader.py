@@ -1,0 +1,180 @@
+"""A WGSL module on an adapter: move the arrays in, dispatch its kernels, move the results out."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnc.devices.vulkan.adapter import Adapter, bind, submit
+from attnc.devices.vulkan.transfer import ALIGNMENT_BYTES, Image, padded
+from attnc.emit import abi, wgsl_abi
+from attnc.errors import DeviceError
+from attnc.op.arrays import View
+
+_LARGEST_F32 = float(np.finfo(np.float32).max)
+_ELEMENT_BYTES = {"f16": 2, "f32": 4, "i32": 4, "u32": 4}
+
+
+class Dispatch(NamedTuple):
+    kernel: str
+    items: range
+
+
+class LoopsCutShort(DeviceError):
+    """The driver ended a thread's loops early, so the results are wrong."""
+
+
+class Shader:
+    def __init__(self, adapter: Adapter, code: str, signature: abi.Signature) -> None:
+        self.adapter, self._signature = adapter, signature
+        self._bindings = wgsl_abi.bindings_of(code)
+        self._pipelines: dict[str, Any] = {}
+        _check_needs(adapter, code, 1 + len(self._bindings))
+        kinds = ["uniform", "storage"]
+        kinds += ["storage" if x.written else "read-only-storage" for x in self._bindings]
+        entries = [
+            {"binding": number, "visibility": "COMPUTE", "buffer": {"type": kind}}
+            for number, kind in enumerate(kinds)
+        ]
+        with adapter.device() as device:
+            self._module = device.create_shader_module(code=code)
+            self._layout = device.create_bind_group_layout(entries=entries)
+
+    def fullest_binding(self, tensors: Mapping[str, View]) -> tuple[int, list[str]]:
+        """Its size in bytes, and the tensors in it."""
+        groups = [[name for name in x.tensors if name in tensors] for x in self._bindings]
+        sizes = [sum(padded(Image(tensors[name]).size_bytes) for name in x) for x in groups]
+        return max(zip(sizes, groups, strict=True), default=(0, []))
+
+    def run(
+        self,
+        dispatches: Iterable[Dispatch],
+        tensors: Mapping[str, View],
+        scalars: Mapping[str, float],
+    ) -> None:
+        """A tensor that is not given is absent. One at address 0 exists on the device alone."""
+        images = {name: Image(view) for name, view in tensors.items()}
+        moved = {name for name, view in tensors.items() if view.address and not view.empty}
+        with self.adapter.device() as device, ExitStack() as cleanup:
+
+            def allocate(size_bytes: int, use: str = "STORAGE") -> Any:
+                size_bytes = max(padded(size_bytes), ALIGNMENT_BYTES)
+                buffer = device.create_buffer(size=size_bytes, usage=f"{use}|COPY_SRC|COPY_DST")
+                cleanup.callback(buffer.destroy)
+                return buffer
+
+            parameters = allocate(struct.calcsize(self._signature.format), "UNIFORM")
+            status = allocate(4)
+            buffers, offsets, results = [parameters, status], {}, []
+            for binding in self._bindings:
+                end = 0
+                for name in filter(images.__contains__, binding.tensors):
+                    offsets[name], end = end, end + padded(images[name].size_bytes)
+                buffers.append(buffer := allocate(end))
+                for name in moved.intersection(binding.tensors):
+                    # Results too, since a program may leave some of their elements as they are.
+                    _upload(device, buffer, offsets[name], images[name])
+                    results += [(name, buffer)] if binding.written else []
+            group, words = (
+                bind(device, self._layout, buffers),
+                self._words(images, offsets, scalars),
+            )
+            for kernel, items in dispatches:
+                words[self._signature.words[abi.FIRST_ITEM]] = items.start
+                device.queue.write_buffer(parameters, 0, words)
+                submit(device, self._pipeline(device, kernel), group, len(items))
+                # Reading waits, which lets the desktop draw and a keyboard interrupt through.
+                self._check(int.from_bytes(device.queue.read_buffer(status, 0, 4), "little"))
+            for name, buffer in results:
+                size_bytes = padded(images[name].size_bytes)
+                images[name].write_back(device.queue.read_buffer(buffer, offsets[name], size_bytes))
+
+    def _words(
+        self, images: Mapping[str, Image], offsets: Mapping[str, int], scalars: Mapping[str, float]
+    ) -> Any:
+        words: list[int] = []
+        for name, rank in self._signature.tensors:
+            if image := images.get(name):
+                start = offsets.get(name, 0) + image.start_bytes
+                words += [wgsl_abi.PRESENT + start, *image.strides_bytes]
+            else:
+                words += [0] * (1 + rank)
+        for name, is_float in self._signature.scalars:
+            number = 0 if name == abi.FIRST_ITEM else scalars[name]
+            words.append(_f32_bits(number) if is_float else int(number))
+        return np.array(words, np.int64)
+
+    def _pipeline(self, device: Any, kernel: str) -> Any:
+        if kernel not in self._pipelines:
+            self._pipelines[kernel] = device.create_compute_pipeline(
+                layout=device.create_pipeline_layout(bind_group_layouts=[self._layout]),
+                compute={"module": self._module, "entry_point": abi.gpu_symbol(kernel)},
+            )
+        return self._pipelines[kernel]
+
+    def _check(self, status: int) -> None:
+        if status & wgsl_abi.OTHER_SUBGROUPS:
+            raise DeviceError(
+                f"{self.adapter.name} ran the kernel with other subgroups than it was compiled "
+                "for; compile it on this machine."
+            )
+        if status & wgsl_abi.LOOPS_CUT_SHORT:
+            raise LoopsCutShort(
+                f"{self.adapter.name} ends a thread's loops after 65,535 turns, and this call "
+                "needs more; give the schedule more key_splits, or use a hardware adapter."
+            )
+
+
+def _upload(device: Any, buffer: Any, offset: int, image: Image) -> None:
+    """A transfer is whole words."""
+    data = image.bytes()
+    whole = len(data) - len(data) % 4
+    if whole:
+        device.queue.write_buffer(buffer, offset, data[:whole])
+    if whole < len(data):
+        device.queue.write_buffer(buffer, offset + whole, data[whole:].tobytes().ljust(4, b"\0"))
+
+
+def _f32_bits(number: float) -> int:
+    """A huge finite number stays finite."""
+    kept = np.clip(number, -_LARGEST_F32, _LARGEST_F32) if np.isfinite(number) else number
+    return int(np.float32(kept).view(np.uint32))
+
+
+def _check_needs(adapter: Adapter, code: str, bindings: int) -> None:
+    """A saved kernel may come from a better adapter, and not every driver checks its limits."""
+    features = {
+        "f16": ("enable f16;" in code, adapter.has_f16),
+        "subgroups": ("subgroupShuffleXor" in code, adapter.has_subgroups),
+    }
+    threads = max(map(int, re.findall(r"@workgroup_size\((\d+)\)", code)), default=0)
+    limits = {
+        "bytes of workgroup storage": (_shared_bytes(code), adapter.shared_bytes),
+        "threads in a workgroup": (threads, adapter.most_threads),
+        "storage bindings": (bindings, adapter.most_bindings),
+    }
+    faults = [
+        f"{x}, which {adapter.name} lacks" for x, (need, has) in features.items() if need > has
+    ]
+    faults += [
+        f"{need:,} {what}, and {adapter.name} has {has:,}"
+        for what, (need, has) in limits.items()
+        if need > has
+    ]
+    if faults:
+        raise DeviceError(
+            f"The kernel needs {faults[0]}; compile it on this machine, within those limits."
+        )
+
+
+def _shared_bytes(code: str) -> int:
+    """The most that one entry point uses."""
+    declared = re.findall(r"var<workgroup> (\w+): array<(?:vec(\d)<)?(\w+)>?, (\d+)>", code)
+    sizes = {x: int(lanes or 1) * _ELEMENT_BYTES[type] * int(n) for x, lanes, type, n in declared}
+    entries: Sequence[str] = code.split("@compute")[1:]
+    return max((sum(n for x, n in sizes.items() if f"{x}[" in text) for text in entries), default=0)
