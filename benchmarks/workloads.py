@@ -1,11 +1,11 @@
-"""The workloads. Each builds seeded inputs, our call, the peer's call, and a check."""
+"""The workloads. Each builds seeded inputs, our call, torch's call, and a reference."""
 
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
+from peers.problem import Problem
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
@@ -17,16 +17,23 @@ DOCUMENTS = (100, 900, 300, 700, 512, 1000, 84, 500)
 
 class Case(NamedTuple):
     ours: Callable
-    peer: Callable | None
+    torch: Callable | None
     expected: Callable  # the reference for the last head of the last batch entry
     flops: int
     kv_bytes: int
+    problem: Problem | None = None  # for the other peers, if they can express it
 
 
-def inputs(dtype, batch, heads, kv_heads, queries, keys, dim):
+@functools.lru_cache(maxsize=1)
+def _normal(batch, heads, kv_heads, queries, keys, dim):
     generator = torch.Generator().manual_seed(0)
     shapes = [(batch, heads, queries, dim), *[(batch, kv_heads, keys, dim)] * 2]
-    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def inputs(dtype, *shape):
+    """Q, K and V for batch, heads, KV heads, queries, keys and head_dim."""
+    return [x.to(dtype) for x in _normal(*shape)]
 
 
 def _case(ours, peer, q, k, v, visible=None, **last_head_options):
@@ -49,7 +56,7 @@ def plain(*shape, causal=False):
             *(q, k, v),
             visible=q.shape[2] * (q.shape[2] + 1) // 2 if causal else None,
             causal=causal,
-        )
+        )._replace(problem=Problem.of(q, k, v, causal=causal))
 
     return build
 
@@ -63,7 +70,7 @@ def decode_transposed(dtype):
         lambda: sdpa(q, k, v, attn_mask=mask),
         *(q, k, v),
         mask=mask[-1, -1],
-    )
+    )._replace(problem=Problem.of(q, k, v, mask))
 
 
 def decode_paged(dtype):
@@ -132,15 +139,6 @@ def variant(mask_mod, score_mod=None, dense=False):
         )
 
     return build
-
-
-def check(case):
-    """One rounding of the result, plus an allowance for sums in f32."""
-    result, expected = case.ours(), case.expected()
-    error = np.abs(result[-1, -1].double().numpy() - expected).max()
-    allowed = torch.finfo(result.dtype).eps / 2 * np.abs(expected).max() + 1.6e-5
-    if not error <= allowed:
-        raise SystemExit(f"wrong result: an error of {error:.3g}, where {allowed:.3g} is allowed")
 
 
 SETS = {

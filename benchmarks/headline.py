@@ -1,0 +1,57 @@
+"""Draw the README's plot from the results of `speed.py --json`.
+
+python benchmarks/headline.py RESULTS.json [docs/headline.svg]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from tables import grouped, mean, over_fastest, over_torch
+
+_TITLES = {"dense": "Dense", "decode": "Decoding", "variants": "Variants"}
+_BARS = (
+    ("over PyTorch", over_torch, "#9ecae1"),
+    ("over the fastest peer of each workload", over_fastest, "#08519c"),
+)
+_BAR_HEIGHT = 0.38
+
+
+def draw(run, path):
+    groups = {
+        f"{_TITLES[name]}, {kind}": rows
+        for name, of_set in grouped(run["rows"], "set").items()
+        for kind, rows in grouped(of_set, "type").items()
+    }
+    figure = Figure(figsize=(7.5, 1.3 + 0.38 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    for position, (label, ratio, colour) in enumerate(_BARS):
+        means = [mean(rows, ratio) for rows in groups.values()]
+        places = [n + (position - 0.5) * _BAR_HEIGHT for n in range(len(groups))]
+        widths = [x - 1 for x in means]  # from 1x, so that a loss points the other way
+        bars = axes.barh(places, widths, _BAR_HEIGHT, left=1, color=colour, label=label)
+        axes.bar_label(bars, [f"{x:.2f}x" for x in means], padding=3, fontsize=8)
+    axes.set_xscale("log", base=2)
+    axes.set_xlim(right=axes.get_xlim()[1] * 1.2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(groups)), groups)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    peers = ", ".join(name for name in run["versions"] if name != "Python")
+    axes.set_xlabel(f"{run['machine']}, {run['threads']} threads. Peers: {peers}", fontsize=8)
+    axes.set_title("Speed-up of attnc on a CPU, geometric mean", loc="left")
+    axes.legend(frameon=False, fontsize=8, loc="upper right")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attnc"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
+    source, target = [*sys.argv[1:], Path(__file__).parent.parent / "docs" / "headline.svg"][:2]
+    results = json.loads(Path(source).read_text())
+    if results.get("format") != 1 or not any(row["peers"] for row in results["rows"]):
+        sys.exit(f"{source} is not from a run of this speed.py with peers.")
+    draw(results, Path(target))

@@ -1,0 +1,26 @@
+"""Other libraries' attention on a CPU. Each is optional: `pip install 'attnc[peers]'`.
+
+A peer's module has `VERSION`, and `ops(problem, threads)`, which yields a name and a builder for
+each of its ways to compute the problem. Importing this package switches their telemetry off.
+"""
+
+import importlib
+import os
+import sys
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenVINO reports through this package, and uses a stub of its own if the import fails.
+sys.modules["openvino_telemetry"] = None
+
+MODULES = {"ONNX Runtime": "onnx_runtime", "OpenVINO": "open_vino", "IREE": "iree_cpu"}
+
+
+def load(names):
+    """The peers that are installed, and for each of the others, why it is not there."""
+    found, missing = {}, {}
+    for name in names:
+        try:
+            found[name] = importlib.import_module(f"peers.{MODULES[name]}")
+        except ImportError as error:
+            missing[name] = str(error)
+    return found, missing

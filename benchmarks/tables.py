@@ -1,0 +1,102 @@
+"""A run of `speed.py` as Markdown."""
+
+import re
+import statistics
+
+_SHORT = {"MultiHeadAttention": "MHA", "GroupQueryAttention": "GQA", "Attention": "ATT"}
+
+
+def over_fastest(row):
+    """The speed-up over whichever peer was fastest, or None."""
+    return min((peer["ratio"] for peer in row["peers"].values()), default=None)
+
+
+def over_torch(row):
+    return row["peers"].get("torch", {}).get("ratio")
+
+
+def mean(rows, ratio):
+    """The geometric mean over the rows that have this ratio."""
+    ratios = list(filter(None, map(ratio, rows)))
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def grouped(rows, field):
+    return {key: [x for x in rows if x[field] == key] for key in (row[field] for row in rows)}
+
+
+def _times(ratio):
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _table(header, lines, text_columns):
+    rule = "|---" * text_columns + "|--:" * (len(header) - text_columns) + "|"
+    header, *lines = ("| " + " | ".join(cells) + " |" for cells in (header, *lines))
+    return "\n".join([header, rule, *lines])
+
+
+def _peer_cell(row, name):
+    if (peer := row["peers"].get(name)) is None:
+        return "fails" if name in row["problems"] else ""
+    rate = f"{'' if peer['in_turns'] else '~'}{row['work'] / peer['seconds'] / 1e9:.1f}"
+    return f"{_SHORT[peer['op']]} {rate}" if peer["op"] in _SHORT else rate
+
+
+def _set(name, rows):
+    unit = "GB/s" if name == "decode" else "GFLOP/s"
+    peers = list(dict.fromkeys(x for row in rows for x in (*row["peers"], *row["problems"])))
+    ratios = {"Over torch": over_torch} if peers else {}
+    ratios |= {"Over fastest": over_fastest} if len(peers) > 1 else {}
+    by_type = grouped(rows, "type")
+    lines = [
+        [
+            row["workload"],
+            row["type"],
+            f"{row['seconds'] * 1e3:.3g}",
+            f"{row['work'] / row['seconds'] / 1e9:.1f}",
+            f"{row['ceiling_ratio'] * row['work'] / row['ceiling_work']:.0%}",
+            *(_peer_cell(row, peer) for peer in peers),
+            *(_times(ratio(row)) for ratio in ratios.values()),
+        ]
+        for each in by_type.values()
+        for row in each
+    ]
+    for kind, each in [*by_type.items(), ("all", rows)][: len(by_type) + (len(by_type) > 1)]:
+        means = [_times(mean(each, ratio)) for ratio in ratios.values()]
+        lines += [["Geometric mean", kind, *[""] * (3 + len(peers)), *means]] if peers else []
+    header = ["Workload", "Type", "ms", unit, "Of ceiling", *peers, *ratios]
+    ceiling = statistics.median(row["ceiling_work"] / row["ceiling_seconds"] for row in rows)
+    text = f"{_table(header, lines, 2)}\n\nCeiling: {ceiling / 1e9:.1f} {unit}."
+    problems = [
+        f"- {row['workload']} in {row['type']}, {peer}: {problem}"
+        for row in rows
+        for peer, texts in row["problems"].items()
+        for problem in texts
+    ]
+    return "\n\n".join([text, "Left out:", "\n".join(problems)]) if problems else text
+
+
+def sections(run):
+    """Text by the name of its place in docs/performance.md."""
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    machine = [
+        f"{run['machine']}, {run['threads']} threads, {run['system']}, {run['rounds']} rounds.",
+        f"{versions}.",
+        *(f"{name} was not measured: {why}." for name, why in run["missing"].items()),
+    ]
+    texts = {"machine": "\n".join(machine)}
+    texts |= {name: _set(name, rows) for name, rows in grouped(run["rows"], "set").items()}
+    if lines := [[x["workload"], _times(x["scaling"])] for x in run["rows"] if "scaling" in x]:
+        texts["threads"] = _table(["Workload", f"{run['threads']} threads over 1"], lines, 1)
+    return texts
+
+
+def publish(texts, page):
+    """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
+
+    def replaced(match):
+        text = texts.get(match[1])
+        return match[0] if text is None else f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
+
+    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    page.write_text(pattern.sub(replaced, page.read_text()))
