@@ -1,11 +1,17 @@
 """The compiler, from top to bottom.
 
-AttentionOp + Schedule -> tile IR -> place -> plan -> vectorize -> lane IR -> LLVM -> object
+AttentionOp + Schedule -> tile IR, and then
+
+    CPU: place -> plan -> vectorize     -> lane IR -> LLVM -> object
+    GPU: distribute -> plan -> barriers -> lane IR -> LLVM -> .hsaco or PTX, or lane IR -> WGSL
+
+The second line is in `gpu_pipeline`, so that a CPU's first call does not wait to import it.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from attnc.emit.cpu_module import cpu_module
 from attnc.emit.machine_code import assembly, object_code
@@ -13,7 +19,7 @@ from attnc.ir.nodes import Program
 from attnc.ir.printer import print_program
 from attnc.ir.verify import verify
 from attnc.lazy import lazy_property
-from attnc.lower.listing import print_plans, print_steps
+from attnc.lower.listing import buffer_table, print_buffers, print_steps
 from attnc.lower.place import place
 from attnc.lower.plan import Plan, plan
 from attnc.lower.steps import Step
@@ -29,6 +35,8 @@ class Lowering:
 
     tile: Program
     target: Cpu
+    stages = STAGES
+    registers = spills = None
 
     @lazy_property
     def placed(self) -> list[list[Step]]:
@@ -55,11 +63,15 @@ class Lowering:
         """Kernels run one after another, so they share the arena."""
         return max(each.arena_bytes for each in self.plans)
 
+    @property
+    def buffers(self) -> list[dict[str, Any]]:
+        return buffer_table(self.tile, self.plans)
+
     def text(self, stage: str) -> str:
         return {
             "tile": lambda: print_program(self.tile),
             "placed": lambda: print_steps(self.tile, self.placed),
-            "plan": lambda: print_plans(self.tile, self.plans),
+            "plan": lambda: print_buffers(self.buffers),
             "lane": lambda: print_program(self.lane),
             "llvm": lambda: self.llvm,
             "assembly": lambda: assembly(self.llvm, self.target),

@@ -43,6 +43,14 @@ def pack(parts: Sequence[Value]) -> Value:
     """Scalars or vectors of one type, end to end."""
     if len(parts) == 1:
         return parts[0]
+    first = parts[0]
+    if all(part.kind == first.kind and not part.axes for part in parts) and first.operands:
+        sources = [part.operands[0] for part in parts]
+        if first.kind == "shuffle" and all(source is sources[0] for source in sources):
+            picks = [part.op.attrs["picks"][0] for part in parts if part.op]
+            return shuffle(sources[0], sources[0], picks)
+        if first.kind == "cast" and first.dtype.is_storage_only:  # hardware narrows in pairs
+            return pack(sources).to(first.dtype)
     result = (parts[0].dtype, lane_axes(sum(part.lanes for part in parts)))
     return current().pure("pack", tuple(parts), result)
 
@@ -75,9 +83,12 @@ def copy(
     current().add("copy", [offset, start, where], [], attrs)
 
 
-def wait() -> None:
-    """Finish this thread's copies. Other threads see them only after a barrier."""
-    current().add("wait", [], [], {})
+def wait(*buffers: Shared) -> None:
+    """Finish all this thread's copies. Other threads see them only after a barrier.
+
+    `buffers` tells the planner and the barriers which they may be.
+    """
+    current().add("wait", [], [], {"buffers": buffers})
 
 
 def barrier() -> None:

@@ -110,7 +110,7 @@ def _arithmetic_fault(op: Op) -> str | None:
         return "needs a boolean condition"
     if op.name == "bitcast" and dtype.size_bytes != op.results[0].dtype.size_bytes:
         return "changes the size of an element"
-    if dtype.is_storage_only and op.name not in ("cast", "bitcast"):
+    if dtype.is_storage_only and op.name not in ("cast", "bitcast", "select"):
         return f"computes in {dtype}, which is only for storage"
     if op.name in (_NEVER_FLOAT if dtype.is_float else _FLOAT_ONLY):
         return f"is not defined for {dtype}"

@@ -25,6 +25,7 @@ from attnc.ir.dtypes import (
 from attnc.ir.nodes import Value
 from attnc.ir.ops import minimum, where
 from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 
 def in_registers(dtype: DType) -> DType:
@@ -35,7 +36,7 @@ def in_memory(dtype: DType) -> DType:
     return U8 if dtype is BOOL else in_registers(dtype)
 
 
-def convert(x: Value, source: DType, result: DType, target: Cpu) -> Value:
+def convert(x: Value, source: DType, result: DType, target: Cpu | Gpu) -> Value:
     if source.is_storage_only:
         x = _widen(x, source, target)
     if result is BF16:
@@ -47,7 +48,7 @@ def convert(x: Value, source: DType, result: DType, target: Cpu) -> Value:
     return x.ne(0) if result is BOOL else x.to(result)
 
 
-def _widen(bits: Value, source: DType, target: Cpu) -> Value:
+def _widen(bits: Value, source: DType, target: Cpu | Gpu) -> Value:
     if source is BF16:
         return (bits.to(U32) << 16).bits_as(F32)
     if source is F16:

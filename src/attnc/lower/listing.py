@@ -64,6 +64,6 @@ def buffer_table(program: Program, plans: Sequence[Plan]) -> list[dict[str, Any]
     ]
 
 
-def print_plans(program: Program, plans: Sequence[Plan]) -> str:
+def print_buffers(table: Sequence[dict[str, Any]]) -> str:
     row = "{kernel:8} at {offset_bytes:>9,} {size_bytes:>9,} bytes  {name}: {type} {shape}\n"
-    return "".join(row.format(**buffer) for buffer in buffer_table(program, plans))
+    return "".join(row.format(**buffer) for buffer in table)

@@ -49,6 +49,13 @@ class Gpu:
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
     most_bindings: int = 8  # on Vulkan, the storage buffers that one kernel may use
+    # Eight lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
+    wide_read_lanes: tuple[int, ...] = (1, 2, 4)
+
+    @property
+    def vector(self) -> int:
+        """The most elements of one access."""
+        return 4 if self.vendor == "vulkan" else 16
 
     @property
     def copies_async(self) -> bool:
@@ -108,7 +115,7 @@ MMA_SYNC = Matrix(
     Fragment(_QUADS, ((0, 1), (8, 0))),
 )
 
-_CDNA = Gpu("gfx942", "amd", 64, 65_536, 512, 131_072, MFMA)
+_CDNA = Gpu("gfx942", "amd", 64, 65_536, 512, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
 _AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC)
 GPUS = {
@@ -124,6 +131,6 @@ GPUS = {
         replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376),
         replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448),
         # What WebGPU promises of every adapter. A real one's own limits replace these.
-        Gpu("vulkan", "vulkan", 1, 16_384, 128, 32_768, most_threads=256, converts_f16=False),
+        Gpu("vulkan", "vulkan", 1, 16_384, 256, 65_536, most_threads=256, converts_f16=False),
     )
 }
