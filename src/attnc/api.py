@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from attnc.calls.bind import views_of
+from attnc.calls.bind import on_host, views_of
 from attnc.calls.identity import identify
 from attnc.calls.options import Options
-from attnc.calls.prepare import by_regime, prepare
-from attnc.compiled import compiled_op
+from attnc.calls.prepare import prepare
 from attnc.errors import InputError
-from attnc.execute import Ready
-from attnc.kernel import checked_schedule
+from attnc.execute import Ready, ready_for
 from attnc.op.reference import reference_results
 from attnc.op.schedule import Schedule
-from attnc.targets import find_target
 
 _MOST_REMEMBERED = 128
 _recent: dict[Hashable, Ready] = {}
@@ -58,6 +55,7 @@ def attention(
     mask_mod: (b, h, p, key) -> bool
     layout: letters for the axes of Q, K, V, an optional mask and the result
     return_lse: also return each row's natural-log sum of exponentials
+    target: by default, the processor in whose memory the arrays lie
     out: an array to write the result into
 
     Torch tensors in give a torch tensor out; anything else gives NumPy.
@@ -100,7 +98,7 @@ def varlen_attention(q: Any, k: Any, v: Any, q_starts: Any, kv_starts: Any, **op
 
 def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """The plain formula in float64 NumPy. It takes the options of `describe`, and ignores `out`."""
-    given = Options().updated(options)._replace(out=None)
+    given = on_host(Options().updated(options)._replace(out=None))
     call = prepare(views_of(q, k, v, given), given)
     out, lse = reference_results(call)
     return (out, lse) if call.op.lse else out
@@ -116,11 +114,8 @@ def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
     key, addresses = identify(q, k, v, options)
     if ready := _recent.get(key):
         return ready.run(addresses, (q, k, v, options))
-    target = find_target("host" if options.target is None else options.target)
-    schedule = checked_schedule(options.schedule)
     call = prepare(views_of(q, k, v, options), options)
-    limit = target.memory_limit_bytes
-    ready = Ready(call, [(x, compiled_op(x.op, schedule, target, limit)) for x in by_regime(call)])
+    ready = ready_for(call, options)
     if key is not None:
         if len(_recent) >= _MOST_REMEMBERED:
             _recent.clear()

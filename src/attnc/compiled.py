@@ -9,91 +9,149 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from attnc.emit.abi import ENTRY, Signature
+from attnc.emit.abi import ENTRY, Signature, gpu_signature
+from attnc.emit.launch_plan import LaunchPlan
 from attnc.emit.machine_code import llvm_lock, object_code
-from attnc.errors import InputError
-from attnc.ir.dtypes import DType
+from attnc.errors import InputError, UnsupportedError
+from attnc.ir.dtypes import F64, DType
+from attnc.ir.nodes import Program
 from attnc.lazy import lazy_property
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule
 from attnc.runtime import cache
 from attnc.runtime.jit import Executable, check_runs_here
 from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 if TYPE_CHECKING:  # the compiler proper is imported only when the cache misses
-    from attnc.pipeline import Lowering
+    from attnc.choice import Choice
+    from attnc.pipeline import GpuLowering, Lowering
 
 _log = logging.getLogger("attnc")
 
 
+class Request(NamedTuple):
+    """All that shapes a kernel's code, other than its op."""
+
+    schedule: Schedule
+    target: Cpu | Gpu
+    limit_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    target: Cpu
+    target: Cpu | Gpu
     code: bytes
     signature: Signature
     report: dict[str, Any]
     entry: str = ENTRY
+    plan: LaunchPlan | None = None  # for a GPU
+    # Code that was loaded has neither of these.
+    request: Request | None = None
+    lower: Callable[[], Lowering | GpuLowering] | None = None
 
     @lazy_property
     def executable(self) -> Executable:
+        assert isinstance(self.target, Cpu)
         check_runs_here(self.target)
         return Executable(self.code, self.signature, self.report["memory_bytes"], self.entry)
 
+    @property
+    def lane(self) -> Program:
+        """What the code was made from. It is large, so only the latest few are kept."""
+        if self.lower is None:
+            raise UnsupportedError(
+                "A saved kernel holds only machine code, which cannot be emulated; "
+                "compile its op with emulate=True."
+            )
+        return self.lower().lane
+
+
+@lru_cache(maxsize=8)
+def _recalled(choose: Callable[[], Choice]) -> Choice:
+    return choose()
+
 
 @lru_cache(maxsize=1024)
-def compiled_op(op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int) -> Compiled:
-    def lower() -> tuple[Lowering, dict[str, Any]]:
+def compiled_op(
+    op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: int
+) -> Compiled:
+    request = Request(schedule, target, limit_bytes)
+    _check_type(op.q.dtype, target)
+
+    def choose() -> Choice:
         from attnc.search import search
 
-        tiling, lowering, notes = search(op, schedule, target, limit_bytes)
-        return lowering, {
+        return search(op, *request)
+
+    def report() -> dict[str, Any]:
+        tiling, _, notes = _recalled(choose)
+        return {
             "schedule": asdict(tiling.schedule),
             "memory_limit_bytes": limit_bytes,
-            "score_repeats": max(1, -(-op.value_dim // tiling.value_tile)),
+            "score_repeats": max(1, -(-op.value_dim // tiling.value_tile)) if tiling.fused else 1,
             "notes": notes,
         }
 
     what = f"attention in {op.q.dtype}, head_dim {op.head_dim}, for {op.regime} queries"
-    return _obtain(what, cache.cache_key(target, op, schedule, limit_bytes), target, lower)
+    key = cache.cache_key(target, op, schedule, limit_bytes)
+    compiled = _obtain(what, key, target, lambda: _recalled(choose).lowering, report)
+    return replace(compiled, request=request)
 
 
-def compiled_as(
-    entry: str, op: AttentionOp, schedule: Schedule, target: Cpu, limit_bytes: int
-) -> Compiled:
-    """The same code under another symbol."""
+def compiled_as(entry: str, op: AttentionOp, request: Request) -> Compiled:
+    """The same code under another symbol. A GPU's code is never linked, so it keeps its own."""
     from attnc.emit.cpu_module import cpu_module
-    from attnc.search import search
 
-    module = cpu_module(search(op, schedule, target, limit_bytes).lowering.lane, target, entry)
-    usual = compiled_op(op, schedule, target, limit_bytes)
-    return replace(usual, code=object_code(module, target), entry=entry)
-
-
-@lru_cache
-def compiled_join(dtype: DType, sum_type: DType, target: Cpu) -> Compiled:
-    def lower() -> tuple[Lowering, dict[str, Any]]:
-        from attnc.algorithm.join import join
-        from attnc.pipeline import Lowering
-
-        return Lowering(join(dtype, sum_type), target), {}
-
-    return _obtain(
-        f"merge in {dtype}", cache.cache_key(target, "join", dtype, sum_type), target, lower
+    usual, target = compiled_op(op, *request), request.target
+    if isinstance(target, Gpu):
+        return usual
+    return replace(
+        usual, code=object_code(cpu_module(usual.lane, target, entry), target), entry=entry
     )
 
 
+@lru_cache
+def compiled_join(dtype: DType, sum_type: DType, target: Cpu | Gpu) -> Compiled:
+    _check_type(dtype, target)
+
+    @lru_cache
+    def lower() -> Lowering | GpuLowering:
+        from attnc import pipeline
+        from attnc.algorithm.join import join
+
+        if isinstance(target, Gpu):
+            return pipeline.GpuLowering(join(dtype, sum_type), target, (1, 1, 1))
+        return pipeline.Lowering(join(dtype, sum_type), target)
+
+    key = cache.cache_key(target, "join", dtype, sum_type)
+    return _obtain(f"merge in {dtype}", key, target, lower, dict)
+
+
+def _check_type(dtype: DType, target: Cpu | Gpu) -> None:
+    if dtype is F64 and isinstance(target, Gpu):
+        raise UnsupportedError(
+            f"attnc computes in f64 only on a CPU, and the target is {target.name}; "
+            'convert the arrays to f32, or use host arrays and target "host".'
+        )
+
+
 def _obtain(
-    what: str, key: str, target: Cpu, lower: Callable[[], tuple[Lowering, dict[str, Any]]]
+    what: str,
+    key: str,
+    target: Cpu | Gpu,
+    lower: Callable[[], Lowering | GpuLowering],
+    report: Callable[[], dict[str, Any]],
 ) -> Compiled:
     dump = os.environ.get("ATTNC_DUMP")
     with llvm_lock:  # so that threads which want the same kernel compile it once
         entry = None if dump else cache.fetch(key)
         if entry is None:
             started = time.perf_counter()
-            lowering, report = lower()
-            entry = _header(lowering, report), lowering.code
+            lowering = lower()
+            entry = _header(lowering, report()), lowering.code
             _log.info(
                 "compiled %s on %s in %.2f s", what, target.name, time.perf_counter() - started
             )
@@ -101,29 +159,35 @@ def _obtain(
             if dump:
                 _dump(lowering, Path(dump), key[:12])
     header, code = entry
-    return Compiled(target, code, Signature.of(**header["signature"]), header["report"])
+    plan = LaunchPlan.from_json(header["launch"]) if "launch" in header else None
+    signature = Signature.of(**header["signature"])
+    return Compiled(target, code, signature, header["report"], plan=plan, lower=lower)
 
 
-def _header(lowering: Lowering, report: dict[str, Any]) -> dict[str, Any]:
+def _header(lowering: Lowering | GpuLowering, report: dict[str, Any]) -> dict[str, Any]:
     from attnc.emit.cpu_module import signature_of
     from attnc.lower.listing import buffer_table
+    from attnc.pipeline import Lowering
 
-    facts = {
-        "target": lowering.target.name,
-        "memory_bytes": lowering.arena_bytes,
-        "buffers": buffer_table(lowering.tile, lowering.plans),
-        "registers": None,
-        "spills": None,
+    facts = {"target": lowering.target.name, "memory_bytes": lowering.arena_bytes}
+    if isinstance(lowering, Lowering):
+        buffers = buffer_table(lowering.tile, lowering.plans)
+        facts |= {"buffers": buffers, "registers": None, "spills": None}
+        return {"signature": asdict(signature_of(lowering.lane)), "report": facts | report}
+    facts |= {name: getattr(lowering, name) for name in ("buffers", "registers", "spills")}
+    return {
+        "signature": asdict(gpu_signature(lowering.lane)),
+        "launch": LaunchPlan.of(lowering.tile, lowering.lane).to_json(),
+        "report": facts | report,
     }
-    return {"signature": asdict(signature_of(lowering.lane)), "report": facts | report}
 
 
-def _dump(lowering: Lowering, folder: Path, prefix: str) -> None:
+def _dump(lowering: Lowering | GpuLowering, folder: Path, prefix: str) -> None:
     from attnc.pipeline import STAGES
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for number, stage in enumerate(STAGES, 1):
+        for number, stage in enumerate(getattr(lowering, "stages", STAGES), 1):
             (folder / f"{prefix}-{number}-{stage}.txt").write_text(lowering.text(stage))
     except OSError as error:
         raise InputError(f"ATTNC_DUMP names {folder}, which cannot be written: {error}") from error

@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-from attnc.compiled import Compiled
+from attnc import devices
+from attnc.calls.options import Options, checked_schedule
+from attnc.calls.prepare import by_regime
+from attnc.compiled import Compiled, compiled_op
+from attnc.devices.host_arrays import HostLaunch
+from attnc.devices.launcher import Job
+from attnc.errors import DeviceError
 from attnc.op.arrays import View, allocator, dense_strides, is_torch
 from attnc.op.call import Call
+from attnc.op.places import Place
 from attnc.runtime.launch import Launch
+from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
+
+
+class Runs(Protocol):
+    def run(self, addresses: Iterable[tuple[str, int]], keep_alive: object) -> None: ...
 
 
 def scalars_of(call: Call) -> dict[str, float]:
@@ -24,24 +38,65 @@ def _nanoseconds(call: Call) -> float:
     return elements * max(rows / 40, op.k.dtype.size_bytes / 20)
 
 
+def check_runs(target: Cpu | Gpu, place: Place | None, *, emulate: bool) -> None:
+    if not emulate:
+        devices.check_runs_here(target, place)
+    elif place:
+        raise DeviceError(
+            f"The arrays are on {place}, but emulation is on the CPU; move them there."
+        )
+
+
+def gpu_launch(jobs: Sequence[Job], tensors: Mapping[str, View], *, emulate: bool = False) -> Runs:
+    """Results that lie on a card are not waited for."""
+    if all(tensors[name].place for name in jobs[0].plan.written):
+        from attnc.devices.transfers import InPlace
+
+        return InPlace(jobs, tensors)
+    return HostLaunch(jobs, tensors, emulate=emulate)
+
+
+def ready_for(call: Call, options: Options) -> Ready:
+    """Compiled for the target that `options` name, or else for where the arrays lie."""
+    place, emulate = call.tensors["q"].place, isinstance(options.target, devices.Emulated)
+    target, schedule = devices.resolve(options.target, place), checked_schedule(options.schedule)
+    if place or isinstance(target, Gpu):  # before a compile that may take seconds
+        check_runs(target, place, emulate=emulate)
+    limit = target.memory_limit_bytes
+    parts = [(part, compiled_op(part.op, schedule, target, limit)) for part in by_regime(call)]
+    return Ready(call, parts, emulate=emulate)
+
+
 class Ready:
     """A call that can be made again on other arrays of the same shapes, strides and types."""
 
-    def __init__(self, call: Call, parts: Iterable[tuple[Call, Compiled]]) -> None:
+    def __init__(
+        self, call: Call, parts: Sequence[tuple[Call, Compiled]], *, emulate: bool = False
+    ) -> None:
         """The `parts` between them write all of the call's results."""
-        torch, operands = is_torch(call.tensors["q"].owner), call.op.operands
+        q, operands = call.tensors["q"], call.op.operands
+        torch = is_torch(q.owner)
         # Lengths, starts and the like are checked copies, which nobody else keeps alive.
         self._copies = [view for name, view in call.tensors.items() if name not in operands]
-        self._makers, unplaced = [], {}
+        self._makers, unplaced, place = [], {}, q.place if torch else None
         for name in call.op.results:
             if name not in call.tensors:
                 shape, dtype = call.shape(name), operands[name].dtype
-                self._makers.append((name, allocator(shape, dtype, torch=torch)))
-                unplaced[name] = View(0, shape, dense_strides(shape, dtype), dtype, None)
-        self._launches = [
-            Launch(code.executable, part.tensors | unplaced, scalars_of(part), _nanoseconds(part))
-            for part, code in parts
-        ]
+                self._makers.append((name, allocator(shape, dtype, torch=torch, place=place)))
+                strides = dense_strides(shape, dtype)
+                unplaced[name] = View(0, shape, strides, dtype, None, place)
+        self._launches: list[Runs] = []
+        if parts and (q.place or parts[0][1].plan):
+            check_runs(parts[0][1].target, q.place, emulate=emulate)
+            tensors = call.tensors | unplaced
+            jobs = [Job.of(code, tensors, scalars_of(part), part) for part, code in parts]
+            self._launches.append(gpu_launch(jobs, tensors, emulate=emulate))
+            return
+        for part, code in parts:
+            tensors = part.tensors | unplaced
+            self._launches.append(
+                Launch(code.executable, tensors, scalars_of(part), _nanoseconds(part))
+            )
 
     def run(self, addresses: list[tuple[str, int]], keep_alive: object, out: Any = None) -> Any:
         results = [] if out is None else [out]
@@ -59,3 +114,15 @@ class Ready:
         if is_torch(out):  # so that autograd notices, as for any operation in place
             sys.modules["torch"].autograd.graph.increment_version(out)
         return self.run([], tensors, out)
+
+    @contextmanager
+    def timed(self, tensors: Mapping[str, View]) -> Iterator[Callable[[], object]]:
+        """Gives a function that runs it and waits, with no copying between host and device."""
+        launch = self._launches[0] if self._launches else None
+        if isinstance(launch, HostLaunch):
+            results = {name: make() for name, make in self._makers}
+            with launch.repeatable([(name, at) for name, (_, at) in results.items()]) as run:
+                yield run
+        else:
+            wait = getattr(launch, "wait", lambda: None)
+            yield lambda: (self.run_once(tensors), wait())

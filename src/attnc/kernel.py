@@ -5,28 +5,28 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from attnc import devices
 from attnc.calls.bind import trace_mods, views_of
-from attnc.calls.options import Options, flag
+from attnc.calls.options import Options, checked_schedule, flag
 from attnc.calls.prepare import prepare
-from attnc.compiled import Compiled, compiled_as, compiled_op
+from attnc.compiled import Compiled, Request, compiled_as, compiled_op
 from attnc.description import Description
 from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.execute import Ready
 from attnc.op.arrays import fingerprint, is_torch
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
-from attnc.runtime.jit import check_runs_here
 from attnc.targets import find_target
 from attnc.targets.cpu import Cpu
 
-_NO_SCHEDULE = Schedule()
 _MOST_REMEMBERED = 64
 
 
@@ -64,42 +64,39 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     from attnc.saved.folder import read
 
     description, compiled = read(_path(folder))
-    check_runs_here(compiled.target)
+    if isinstance(compiled.target, Cpu):  # a GPU is not looked for until the first call
+        devices.check_runs_here(compiled.target)
     return Kernel(description, compiled, None)
 
 
-def checked_schedule(schedule: object) -> Schedule:
-    if schedule is not None and not isinstance(schedule, Schedule):
-        raise InputError(f"schedule is {schedule!r}; pass an attnc.Schedule, or None.")
-    return schedule or _NO_SCHEDULE
+class _Default(str):
+    """It gives way to a target that `describe` was given."""
 
 
-class Request(NamedTuple):
-    """All that shapes a kernel's code, other than its op."""
-
-    schedule: Schedule
-    target: Cpu
-    limit_bytes: int
+_HOST = _Default("host")
 
 
 def compile(
     op: Description,
-    target: str = "host",
+    target: str = _HOST,
     schedule: Schedule | None = None,
     memory_limit: int | None = None,
     static: bool = False,
     emulate: bool = False,
 ) -> Kernel:
-    """Compile `op`. `memory_limit` is the scratch memory of one thread, in bytes."""
+    """`memory_limit` is in bytes: a GPU workgroup's shared memory, or a CPU thread's scratch."""
     if not isinstance(op, Description):
         raise InputError(
             f"op is a {type(op).__name__}; pass what attnc.describe() returns, "
             "or one of the ops from attnc.read_mlir()."
         )
-    machine = find_target(target)
-    if flag("emulate", emulate):
+    named = target if target is not _HOST or op.options.target is None else op.options.target
+    emulate = flag("emulate", emulate) or isinstance(named, devices.Emulated)
+    # An emulated kernel must not hang on which adapter happens to be there.
+    machine = find_target(named) if emulate and isinstance(named, str) else devices.resolve(named)
+    if emulate and isinstance(machine, Cpu):
         raise UnsupportedError(
-            f"emulate=True is for GPU targets, and {target} is a CPU; leave it out."
+            f"emulate=True is for GPU targets, and {machine.name} is a CPU; leave it out."
         )
     limit = machine.memory_limit_bytes if memory_limit is None else memory_limit
     if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or not 0 < limit < 2**40:
@@ -112,7 +109,8 @@ def compile(
         request, notes = _advised(op, request)
     elif op.advice:
         notes = [f"The schedule that was asked for replaces the file's, {op.advice.schedule}."]
-    return Kernel(replace(op, notes=(*op.notes, *notes)), compiled_op(op.op, *request), request)
+    noted = replace(op, notes=(*op.notes, *notes))
+    return Kernel(noted, compiled_op(op.op, *request), request, emulate=emulate)
 
 
 def _advised(op: Description, request: Request) -> tuple[Request, list[str]]:
@@ -144,12 +142,18 @@ class Kernel:
     """Compiled attention. It serves any lengths, batch size and head count."""
 
     def __init__(
-        self, description: Description, compiled: Compiled, request: Request | None
+        self,
+        description: Description,
+        compiled: Compiled,
+        request: Request | None,
+        *,
+        emulate: bool = False,
     ) -> None:
         """A kernel that was loaded has no request, and never compiles anything."""
         self._description = description
         self._compiled = compiled
         self._request = request
+        self._emulates = emulate
         self._places = description.passed_through or {}
         self._recent: dict[Hashable, Ready] = {}
 
@@ -199,7 +203,7 @@ class Kernel:
         return same_library and wanted == {name: x.address for name, x in call.tensors.items()}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write `manifest.json`, `kernel.o` and `kernel.h`. The C names come from the folder's."""
+        """Write `manifest.json` and the code. For a CPU, the C names come from the folder's."""
         from attnc.saved.folder import write
 
         write({_path(folder): self._files(_path(folder))})
@@ -211,11 +215,25 @@ class Kernel:
         compiled = self._compiled
         if self._request:  # a symbol of its own lets one program link several kernels
             symbol = f"attnc_{identifier(folder.absolute().name)}"
-            compiled = compiled_as(symbol, self._description.op, *self._request)
+            compiled = compiled_as(symbol, self._description.op, self._request)
         return files_of(self._description, compiled)
 
     def _ready(self, call: Call) -> Ready:
         compiled = self._compiled
         if self._request and call.op is not self._description.op:
             compiled = compiled_op(call.op, *self._request)
-        return Ready(call, [(call, compiled)])
+        elif call.op is not self._description.op:
+            raise InputError(
+                "This saved kernel takes lengths, offsets, starts and page tables in host memory; "
+                "pass them there, or describe the op with GPU tensors and save it again."
+            )
+        return Ready(call, [(call, compiled)], emulate=self._emulates)
+
+    def _timed(
+        self, *arguments: Any, **run_time: Any
+    ) -> AbstractContextManager[Callable[[], object]]:
+        """Gives a function that makes this call and waits, on operands that are already there."""
+        call, _ = self._description.bind(arguments, run_time, refit=bool(self._request))
+        if not self._compiled.plan:
+            return nullcontext(lambda: self(*arguments, **run_time))
+        return self._ready(call).timed(call.tensors)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
 
+from attnc import devices
 from attnc.compiled import compiled_join
-from attnc.errors import InputError
-from attnc.ir.dtypes import BF16, F16, F32, F64
-from attnc.op.arrays import View, allocator, dense_strides, is_torch, view_of
+from attnc.devices.launcher import Job
+from attnc.errors import DeviceError, InputError
+from attnc.execute import gpu_launch
+from attnc.ir.dtypes import BF16, F16, F32, F64, DType
+from attnc.op.arrays import View, allocator, dense_strides, is_gpu_tensor, is_torch, view_of
+from attnc.op.places import Place, where
 from attnc.runtime.launch import Launch
-from attnc.targets.cpu import host
 
 
 def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
@@ -21,6 +25,11 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     `outs` and `lses` are lists with an array for each part, or arrays whose first axis is the
     part. Each result has value_dim last.
     """
+    return merge_on(None, outs, lses)
+
+
+def merge_on(name: object, outs: Any, lses: Any) -> tuple[Any, Any]:
+    """`name` is a target's, or None for the processor where the arrays lie."""
     results, sums = _parts("outs", outs), _parts("lses", lses)
     if len(results) != len(sums):
         raise InputError(
@@ -36,29 +45,46 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
             f"outs have shape {shape} and lses {sums[0].shape}; "
             "an lse must have its result's shape without the last axis."
         )
+    if strays := [x.place for x in (*results, *sums) if x.place != results[0].place]:
+        raise DeviceError(
+            f"outs[0] is {where(results[0].place)} but another part is {where(strays[0])}; "
+            "move them together."
+        )
     sum_type, torch = F64 if dtype is F64 else F32, is_torch(outs) or is_torch(results[0].owner)
     parts, rows, columns = len(results), math.prod(shape[:-1]), shape[-1]
-    stacked = np.array([part.numpy() for part in results]).reshape(parts, rows, columns)
-    logits = np.array([part.numpy() for part in sums], sum_type.numpy).reshape(parts, rows)
-    out, out_address = allocator(shape, dtype, torch=torch)()
-    lse, lse_address = allocator(shape[:-1], sum_type, torch=torch)()
+    place = results[0].place if all(is_torch(x.owner) for x in (*results, *sums)) else None
+    compiled = compiled_join(dtype, sum_type, devices.resolve(name, results[0].place))
+    out, out_address = allocator(shape, dtype, torch=torch, place=place)()
+    lse, lse_address = allocator(shape[:-1], sum_type, torch=torch, place=place)()
+    out_strides = dense_strides((rows, columns), dtype)
     tensors = {
-        "outs": view_of("outs", np.ascontiguousarray(stacked)),
-        "lses": view_of("lses", np.ascontiguousarray(logits)),
-        "out": View(
-            out_address, (rows, columns), dense_strides((rows, columns), dtype), dtype, out
-        ),
-        "lse": View(lse_address, (rows,), (sum_type.size_bytes,), sum_type, lse),
+        "outs": _stacked(results, (parts, rows, columns), dtype, place),
+        "lses": _stacked(sums, (parts, rows), sum_type, place),
+        "out": View(out_address, (rows, columns), out_strides, dtype, out, place),
+        "lse": View(lse_address, (rows,), (sum_type.size_bytes,), sum_type, lse, place),
     }
-    executable = compiled_join(dtype, sum_type, host()).executable
     scalars = {"parts": parts, "rows": rows, "columns": columns}
-    Launch(executable, tensors, scalars, stacked.size / 2).run([], tensors)
+    if compiled.plan:
+        jobs = [Job.of(compiled, tensors, scalars)]
+        gpu_launch(jobs, tensors, emulate=isinstance(name, devices.Emulated)).run([], tensors)
+    else:
+        Launch(compiled.executable, tensors, scalars, parts * rows * columns / 2).run([], tensors)
     return out, lse
+
+
+def _stacked(parts: list[View], shape: tuple[int, ...], dtype: DType, place: Place | None) -> View:
+    if place:
+        torch = sys.modules["torch"]
+        whole = torch.stack([part.owner for part in parts]).to(getattr(torch, dtype.long_name))
+        return view_of("A stack", whole.reshape(shape).contiguous())
+    array = np.array([part.numpy() for part in parts], dtype.numpy)
+    return view_of("A stack", np.ascontiguousarray(array.reshape(shape)))
 
 
 def _parts(name: str, parts: Any) -> list[View]:
     if not isinstance(parts, list | tuple):
-        whole = view_of(name, parts).numpy()
+        view = view_of(name, parts)
+        whole = parts if is_gpu_tensor(parts) else view.numpy()
         parts = [whole[part, ...] for part in range(len(whole))] if whole.ndim else []
     views = [view_of(f"{name}[{position}]", part) for position, part in enumerate(parts)]
     if not views:

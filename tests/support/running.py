@@ -14,8 +14,9 @@ from attnc.calls.bind import views_of
 from attnc.calls.options import Options
 from attnc.calls.prepare import by_regime, prepare
 from attnc.compiled import compiled_op
+from attnc.devices import Emulated
 from attnc.emit.cpu_module import signature_of
-from attnc.execute import Ready, scalars_of
+from attnc.execute import Ready, ready_for, scalars_of
 from attnc.op.arrays import view_of
 from attnc.pipeline import Lowering
 from attnc.runtime.interpreter import interpret
@@ -23,6 +24,7 @@ from attnc.runtime.jit import Executable
 from attnc.runtime.launch import Launch
 from attnc.search import search
 from attnc.targets.cpu import host, scalar
+from attnc.targets.gpu import GPUS
 
 LEVELS = ("tile", "lane")
 # LLVM splits or joins vectors as it must, so this machine can run the code of any width.
@@ -80,6 +82,20 @@ def native(target):
         limit = target.memory_limit_bytes
         parts = [(x, compiled_op(x.op, schedule, target, limit)) for x in by_regime(call)]
         return Ready(call, parts).run_once(call.tensors)
+
+    return run
+
+
+def emulated(target, memory_limit=None):
+    """Like `attnc.attention`, in the emulator. It also takes `describe`'s index arrays."""
+    gpu = GPUS[target] if isinstance(target, str) else target
+    gpu = replace(gpu, memory_limit_bytes=memory_limit or gpu.memory_limit_bytes)
+
+    def run(q, k, v, **options):
+        call, schedule = _prepared(q, k, v, options)
+        return ready_for(call, Options(schedule=schedule, target=Emulated(gpu))).run_once(
+            call.tensors
+        )
 
     return run
 

@@ -7,10 +7,12 @@ one position along all the query axes, so the heads of a group are rows of one t
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from attnc.algorithm.clamping import Clamped
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import BOOL, INDEX, U8
@@ -37,6 +39,10 @@ class Problem:
             self._declare(builder, Tensor(name, INDEX, rank, rank - 1))
         for slot, (dtype, rank) in enumerate(op.tables):
             self._declare(builder, Tensor(f"table{slot}", dtype, rank))
+        self.clamped: Clamped | None = None
+        if op.unchecked:
+            sequences, keys = self.count(op.names.batch), self.size(op.names.key)
+            self.clamped = Clamped(builder, self.tensors, self.size, sequences, keys)
 
     def _declare(self, builder: Builder, tensor: Tensor) -> None:
         self.tensors[tensor.name] = builder.declare(tensor)
@@ -103,6 +109,8 @@ class Entry:
         self.rows = (self.queries * self.rows_per_query).named("rows")
 
     def _own(self, name: str, step: int = 0) -> Value:
+        if self.problem.clamped:
+            return self.problem.clamped.own(name, self.b, step)
         return ops.load(self.problem.tensors[name], [self.b + step])
 
     def _sequence_length(self, starts: str) -> Value:
@@ -147,4 +155,7 @@ class Entry:
         indices = self.indices(name, at)
         # A role with no axes has one position, which no index mentions.
         lone = [axis for axis in value.axes if not any(axis in index.axes for index in indices)]
-        ops.store(self.problem.tensors[name], indices, ops.reduce("add", value, *lone))
+        value = ops.reduce("add", value, *lone)
+        if self.problem.clamped:
+            value = ops.where(self.problem.clamped.is_sound(self.b), value, math.nan)
+        ops.store(self.problem.tensors[name], indices, value)

@@ -6,18 +6,21 @@ Once `bind` returns, every address that the op can form lies inside the caller's
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.calls.indexing import index_arrays, per_entry
-from attnc.calls.options import Options, flag, integers, pair, real, reals, window_side
-from attnc.calls.shapes import check_shape, check_writable, padded, read_sizes
+from attnc.calls.indexing import INDEX_OPTIONS, index_arrays, indices, per_entry
+from attnc.calls.options import Options, flag, pair, real, reals, window_side
+from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
 from attnc.errors import InputError, UnsupportedError
-from attnc.ir.dtypes import F32, F64, DType
-from attnc.op.arrays import View, is_torch, view_of
+from attnc.ir.dtypes import BOOL, F32, F64, DType
+from attnc.op.arrays import View, is_gpu_tensor, is_torch, view_of
 from attnc.op.attention_op import GROUP, AttentionOp
 from attnc.op.call import Call
 from attnc.op.formula import SMALL, Formula
@@ -61,6 +64,10 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         raise InputError(
             "The kernel and the call disagree on whether there is a mask; describe anew."
         )
+    if not (views["q"].place and is_torch(views["q"].owner)):
+        options = on_host(options)  # such a call waits for its results anyway
+    elif any(is_gpu_tensor(getattr(options, name)) for name in INDEX_OPTIONS):
+        op = op if op.unchecked else _unchecked(op)
     tensors = {name: _conforming(op, name, view) for name, view in views.items()}
     dims = {name: operand.dims for name, operand in op.operands.items()}
     flexible = op.roles.batch if op.broadcasts else ()
@@ -82,15 +89,32 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
     scalars = _factors(op, options) | _positions(op, options, sizes, arrays) | dict(mods.numbers)
     if options.sinks is not None:
         heads = (math.prod(sizes[axis] for axis in op.names.head),)
-        sinks = per_entry("sinks", reals("sinks", options.sinks), heads, "query head")
-        with np.errstate(over="ignore"):
-            arrays["sinks"] = sinks.astype(op.sum_type.numpy)
+        arrays["sinks"] = per_entry("sinks", _sinks(options.sinks, op), heads, "query head")
     for slot, table in enumerate(mods.tables):
         tensors[f"table{slot}"] = table
         scalars |= {f"table{slot}_size{dim}": size for dim, size in enumerate(table.shape)}
     if "out" in tensors:
         check_writable(tensors["out"], {k: view for k, view in tensors.items() if k != "out"})
-    return Call(op, sizes, tensors | {k: view_of(k, x) for k, x in arrays.items()}, scalars)
+    tensors |= {name: view_of(name, array) for name, array in arrays.items()}
+    check_places(tensors)
+    return Call(op, sizes, tensors, scalars)
+
+
+def on_host(options: Options) -> Options:
+    names = [name for name in (*INDEX_OPTIONS, "sinks") if is_gpu_tensor(getattr(options, name))]
+    return options._replace(**{x: getattr(options, x).cpu() for x in names}) if names else options
+
+
+@lru_cache(maxsize=1024)
+def _unchecked(op: AttentionOp) -> AttentionOp:
+    return replace(op, unchecked=True)
+
+
+def _sinks(sinks: Any, op: AttentionOp) -> Any:
+    if is_gpu_tensor(sinks) and view_of("sinks", sinks).dtype is not BOOL:
+        return sinks.to(getattr(sys.modules["torch"], op.sum_type.long_name))
+    with np.errstate(over="ignore"):
+        return reals("sinks", sinks).astype(op.sum_type.numpy)
 
 
 def _conforming(op: AttentionOp, name: str, view: View) -> View:
@@ -167,9 +191,10 @@ def _positions(
         raise InputError(f'q_offset is {offset!r}; give an integer, one per batch entry, or "end".')
     if not from_end and type(offset) is not int:
         batch = tuple(sizes[axis] for axis in op.names.batch)
-        offsets = per_entry("q_offset", integers("q_offset", offset), batch, "batch entry")
+        offsets = per_entry("q_offset", indices("q_offset", offset), batch, "batch entry")
         arrays["q_offsets"] = offsets
-        farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
+        if isinstance(offsets, np.ndarray):
+            farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
     offset = offset if type(offset) is int else 0
     left, right = math.inf, math.inf
     if options.window is not None:

@@ -48,5 +48,7 @@ def _contents(name: str, value: Any) -> Hashable:
     if name == "out" or not (type(value) is np.ndarray or is_torch(value)):
         return _UNKNOWN
     view = view_of(name, value)
+    if view.place:
+        return _UNKNOWN
     raw = view.raw()
     return (view.dtype, view.shape, raw.tobytes()) if raw.size <= _MOST_ELEMENTS else _UNKNOWN

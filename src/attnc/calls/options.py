@@ -11,7 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.errors import InputError
-from attnc.op.arrays import LISTS, from_list, view_of
+from attnc.op.arrays import LISTS, from_list, is_gpu_tensor, view_of
+from attnc.op.schedule import Schedule
+
+_NO_SCHEDULE = Schedule()
 
 
 class Options(NamedTuple):
@@ -49,6 +52,12 @@ class Options(NamedTuple):
         return flag("causal", self.causal) or self.window is not None
 
 
+def checked_schedule(schedule: object) -> Schedule:
+    if schedule is not None and not isinstance(schedule, Schedule):
+        raise InputError(f"schedule is {schedule!r}; pass an attnc.Schedule, or None.")
+    return schedule or _NO_SCHEDULE
+
+
 def flag(name: str, value: Any) -> bool:
     if value is not None and not (isinstance(value, int | np.bool_) and value in (0, 1)):
         raise InputError(f"{name} is {value!r}; give True or False.")
@@ -71,6 +80,11 @@ def reals(name: str, value: Any) -> NDArray[np.float64]:
 
 def real(name: str, value: Any) -> float:
     if type(value) is not float:
+        if is_gpu_tensor(value):
+            raise InputError(
+                f"{name} is on {value.device}, and reading it would wait for the GPU; "
+                "give a Python number."
+            )
         array = reals(name, value)
         if array.size != 1:
             raise InputError(f"{name} has shape {array.shape}; give one number.")

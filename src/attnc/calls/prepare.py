@@ -73,8 +73,11 @@ def by_regime(call: Call) -> Iterator[Call]:
     if TOKEN not in call.op.indirect:
         yield call
         return
-    lengths, group = np.diff(call.tensors["q_starts"].numpy()), call.sizes[GROUP]
+    starts, group = call.tensors["q_starts"], call.sizes[GROUP]
     few = FEW_ROWS // max(group, 1)
+    # Starts on a GPU are not read, so then there may be sequences of any length.
+    possible = np.minimum([1, few, call.sizes["q"]], call.sizes["q"])
+    lengths = possible if starts.place else np.diff(starts.numpy())
     for fewest, most in ((1, min(few, 1)), (2, few), (few + 1, call.sizes["q"])):
         if (taken := lengths[(lengths >= fewest) & (lengths <= most)]).size:
             longest = int(taken.max())

@@ -8,12 +8,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from attnc.calls.layouts import Dims
-from attnc.errors import InputError
+from attnc.errors import DeviceError, InputError
 from attnc.op.arrays import View
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN
+from attnc.op.places import where
 
 _WORDS = {"q": "queries", "k": "keys", "h": "heads", "d": "head_dim", "v": "value_dim"}
 _WORDS |= {PAGE: "pages", SLOT: "page size", TOKEN: "tokens", KV_TOKEN: "tokens"}
+_OPERANDS = ("k", "v", "mask", "out")
 _MOST_WORK = 10**5  # for NumPy's exact test of overlap
 
 
@@ -24,7 +26,7 @@ def padded(view: View, rank: int) -> View:
         return view
     steps = [0 if size == 1 else x for size, x in zip(view.shape, view.strides_bytes, strict=True)]
     shape, strides = (1,) * missing + view.shape, (0,) * missing + tuple(steps)
-    return View(view.address, shape, strides, view.dtype, view.owner)
+    return View(view.address, shape, strides, view.dtype, view.owner, view.place)
 
 
 def read_sizes(
@@ -66,6 +68,20 @@ def check_shape(
         raise InputError(f"{name} has shape {view.shape}, but it must {verb} {wanted}.")
 
 
+def check_places(views: Mapping[str, View]) -> None:
+    """Operands lie together. Smaller arrays may stay on the host, and are sent along."""
+    home = views["q"].place
+    for name, view in views.items():
+        if view.place != home and (view.place or name in _OPERANDS):
+            raise DeviceError(
+                f"{name} is {where(view.place)} but q is {where(home)}; move one of them."
+            )
+        if view.place and any(
+            x % view.dtype.size_bytes for x in (view.address, *view.strides_bytes)
+        ):
+            raise InputError(f"{name} is not aligned to its elements, as a GPU needs; copy it.")
+
+
 def check_writable(out: View, inputs: Mapping[str, View]) -> None:
     if isinstance(out.owner, np.ndarray) and not out.owner.flags.writeable:
         raise InputError("out is read-only; pass a writable array.")
@@ -80,6 +96,8 @@ def check_writable(out: View, inputs: Mapping[str, View]) -> None:
         reach += stride * (size - 1)
     written = out.raw()
     for name, view in inputs.items():
+        if view.place != out.place:
+            continue
         try:
             overlaps = np.shares_memory(written, view.raw(), max_work=_MOST_WORK)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:

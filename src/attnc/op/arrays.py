@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attnc.errors import DeviceError, InputError, UnsupportedError
+from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.dlpack import unpack_dlpack
+from attnc.op.places import Place, place_of_tensor
 
 LISTS = (list, tuple, range)
 _known_types: dict[Any, DType] = {}
@@ -24,14 +25,15 @@ class View(NamedTuple):
     strides_bytes: tuple[int, ...]
     dtype: DType
     owner: Any  # keeps the memory alive
+    place: Place | None = None
 
-    def raw(self) -> NDArray[Any]:
-        """The same memory as a read-only NumPy array of opaque elements."""
+    def raw(self, *, writable: bool = False) -> NDArray[Any]:
+        """The same memory as a NumPy array of opaque elements. On a GPU, they must not be read."""
         if 0 in self.shape:
             return np.empty(self.shape, f"V{self.dtype.size_bytes}")
         interface = {
             "version": 3,
-            "data": (self.address, True),
+            "data": (self.address, not writable),
             "shape": self.shape,
             "strides": self.strides_bytes,
             "typestr": f"|V{self.dtype.size_bytes}",
@@ -39,7 +41,14 @@ class View(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
     def numpy(self) -> NDArray[Any]:
-        return self.raw().view(self.dtype.numpy)
+        """From a GPU it is a copy, which waits for the work that is queued there."""
+        if self.place is None:
+            return self.raw().view(self.dtype.numpy)
+        if is_torch(self.owner):
+            copy = view_of("A copy", self.owner.detach().cpu())
+        else:
+            copy = View(*unpack_dlpack("An array on a GPU", self.owner.array, to_host=True))
+        return copy.numpy().reshape(self.shape)
 
     @property
     def empty(self) -> bool:
@@ -106,8 +115,7 @@ def from_list(name: str, value: Any) -> NDArray[Any]:
 
 
 def _torch_view(name: str, tensor: Any) -> View:
-    if not tensor.is_cpu:
-        raise DeviceError(f"{name} is on {tensor.device}, but attnc runs on CPUs; move it there.")
+    place = place_of_tensor(name, tensor)
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise UnsupportedError(
             f"{name} requires a gradient, and attnc has no backward pass; "
@@ -127,7 +135,8 @@ def _torch_view(name: str, tensor: Any) -> View:
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if 0 not in shape and (last >= room or not address):
         raise InputError(f"{name} has no memory behind it; its storage was freed or is fake.")
-    return View(address, shape, tuple([x * dtype.size_bytes for x in strides]), dtype, tensor)
+    strides_bytes = tuple([x * dtype.size_bytes for x in strides])
+    return View(address, shape, strides_bytes, dtype, tensor, place)
 
 
 def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
@@ -135,10 +144,14 @@ def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
     if type(array) is np.ndarray:
         return (array.shape, array.strides, array.dtype), array.ctypes.data
     torch = sys.modules.get("torch")
-    if torch is None or type(array) is not torch.Tensor or not array.is_cpu:
+    if torch is None or type(array) is not torch.Tensor:
         return None
     try:
-        room = array.untyped_storage().nbytes(), array.storage_offset()
+        room = (
+            array.untyped_storage().nbytes(),
+            array.storage_offset(),
+            array.is_cpu or array.device,
+        )
         state = array.requires_grad and torch.is_grad_enabled(), array.is_neg()
         address = array.data_ptr()
         return (
@@ -149,17 +162,35 @@ def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
 
 
 def allocator(
-    shape: tuple[int, ...], dtype: DType, *, torch: bool
+    shape: tuple[int, ...], dtype: DType, *, torch: bool, place: Place | None = None
 ) -> Callable[[], tuple[Any, int]]:
-    """A function that makes a new dense array, and gives it with its address."""
+    """A function that makes a new dense array, and gives it with its address.
+
+    Only torch's can lie at a `place`.
+    """
     if not torch:
         element = dtype.numpy
         return lambda: (array := np.empty(shape, element), array.ctypes.data)
     module = sys.modules["torch"]
     # `new_empty` has the fewest arguments to parse, and that is most of the cost.
-    new_empty = module.empty(0, dtype=getattr(module, dtype.long_name), device="cpu").new_empty
+    device = str(place or "cpu")
+    new_empty = module.empty(0, dtype=getattr(module, dtype.long_name), device=device).new_empty
     sizes = shape or ((),)
     return lambda: (tensor := new_empty(*sizes), tensor.data_ptr())
+
+
+def compacted(view: View) -> View:
+    """A copy of a host array with no gaps. What was broadcast stays so, as does a unit stride."""
+    steps, size = view.strides_bytes, view.dtype.size_bytes
+    source = view.raw()[(*(slice(None if step else 1) for step in steps), ...)]
+    order = sorted(range(len(steps)), key=lambda dim: (steps[dim] == size, -abs(steps[dim])))
+    copy = source.view(f"u{size}").transpose(order).copy().transpose(np.argsort(order).tolist())
+    strides = tuple(new if old else 0 for old, new in zip(steps, copy.strides, strict=True))
+    return View(copy.ctypes.data, view.shape, strides, view.dtype, copy)
+
+
+def is_gpu_tensor(array: object) -> bool:
+    return is_torch(array) and array.is_cuda  # type: ignore[attr-defined]
 
 
 def dense_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 _DIGEST_BYTES = 32
 
@@ -27,7 +28,7 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
-def cache_key(target: Cpu, *request: object) -> str:
+def cache_key(target: Cpu | Gpu, *request: object) -> str:
     """`request` is all else that shapes the code. Its `repr` must say all of it."""
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(target)]
     return hashlib.sha256(repr((_compiler_digest(), machine, request)).encode()).hexdigest()

@@ -37,7 +37,7 @@ def pack(
     signature: abi.Signature, tensors: Mapping[str, View], scalars: Mapping[str, float]
 ) -> bytes:
     """The argument block, with an empty header. A tensor that is not given is absent."""
-    words: list[float] = [0] * abi.HEADER_WORDS
+    words: list[float] = [0] * signature.header_words
     for name, rank in signature.tensors:
         view = tensors.get(name)
         words += (view.address, *view.strides_bytes) if view else [0] * (1 + rank)

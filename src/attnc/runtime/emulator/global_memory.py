@@ -21,7 +21,7 @@ class GlobalMemory:
         self._shift = (view.address + self._low) % WIDEST_ACCESS_BYTES - self._low
         size_bytes = -(-(self._shift + self._high) // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES
         window = (ctypes.c_uint8 * size_bytes).from_address(view.address - self._shift)
-        self._bytes = np.frombuffer(window, np.uint8)
+        self._bytes = np.frombuffer(memoryview(window), np.uint8)
         self._inside = None if view.is_gapless else self._own_bytes()
 
     def _own_bytes(self) -> Array:

@@ -66,7 +66,7 @@ def emulate(
             items, step = range(sizes[kernel.items].item()), _BATCH_THREADS // kernel.threads
             for start in items[::step]:
                 batch = run.start(kernel, items[start : start + step])
-                batch.block(kernel.body, [batch.items[:, None, None]])
+                batch.block(kernel.body, [batch.item_of[:, None, None]])
             for workspace in workspaces:
                 workspace.settle()
 
@@ -118,7 +118,7 @@ class _Frame(dict[Value, Array]):
         self, run: _Run, kernel: Kernel, shared: SharedMemory, items: Array, groups: Array
     ) -> None:
         self.run, self.kernel, self.shared = run, kernel, shared
-        self.items, self.groups = items, groups
+        self.item_of, self.groups = items, groups
         self.shape = groups.size, kernel.threads
         self._outer: tuple[_Frame, Array] | None = None
         self._every_group = groups.repeat(kernel.threads)
@@ -132,7 +132,7 @@ class _Frame(dict[Value, Array]):
         return array
 
     def _only(self, chosen: Array) -> _Frame:
-        frame = _Frame(self.run, self.kernel, self.shared, self.items, self.groups[chosen])
+        frame = _Frame(self.run, self.kernel, self.shared, self.item_of, self.groups[chosen])
         frame._outer = self, chosen
         return frame
 
@@ -168,7 +168,7 @@ class _Frame(dict[Value, Array]):
                 group, run, lane = first(wrong)
                 raise Violation(
                     f"it is not uniform: threads {run * among} and {run * among + lane} of item "
-                    f"{self.items[self.groups[group]]} disagree"
+                    f"{self.item_of[self.groups[group]]} disagree"
                 )
         return value[:, :1] if among == self.kernel.threads else value
 
@@ -255,7 +255,7 @@ class _Frame(dict[Value, Array]):
             raise Violation(f"no access has a width of {size} bytes")
         fields = [self._every_group, self._every_thread, spread(offset, *self.shape).ravel()]
         groups, threads, offsets = fields if chosen is None else (x.take(chosen) for x in fields)
-        access = Access(groups, threads, offsets, size, self.items)
+        access = Access(groups, threads, offsets, size, self.item_of)
         if isinstance(memory, Shared):
             if self.run.banks:
                 self.run.banks.count(self.run.target, memory, verb, access)
