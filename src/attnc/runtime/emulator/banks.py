@@ -17,8 +17,8 @@ from attnc.targets.gpu import Gpu
 
 _BANKS = 32
 _WORD_BYTES = 4
-# AMD's 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, 8-11 with 28-31, 12-15 with 24-27.
-_AMD_PHASE_OF_QUAD = np.array([0, 1, 2, 3, 1, 0, 3, 2])
+# On CDNA, 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, 8-11 with 28-31, and so on.
+_CDNA_PHASE_OF_QUAD = np.array([0, 1, 2, 3, 1, 0, 3, 2])
 
 
 class Banks:
@@ -32,8 +32,8 @@ class Banks:
         width = max(access.size_bytes, _WORD_BYTES)  # a wide access covers aligned runs of banks
         slots = _BANKS * _WORD_BYTES // width
         phase: Array = access.threads // slots
-        if target.vendor == "amd" and verb == "read" and width == 16:
-            phase = access.threads // 32 * 4 + _AMD_PHASE_OF_QUAD[access.threads % 32 // 4]
+        if target.lanes == 64 and verb == "read" and width == 16:
+            phase = access.threads // 32 * 4 + _CDNA_PHASE_OF_QUAD[access.threads % 32 // 4]
         phase = access.groups.astype(np.int64) * target.most_threads + phase
         room = -(-buffer.size_bytes // width)
         phase, word = np.divmod(np.unique(phase * room + access.offsets // width), room)
