@@ -27,7 +27,8 @@ from attnc.targets.gpu import Gpu
 
 if TYPE_CHECKING:  # the compiler proper is imported only when the cache misses
     from attnc.choice import Choice
-    from attnc.pipeline import GpuLowering, Lowering
+    from attnc.gpu_pipeline import GpuLowering
+    from attnc.pipeline import Lowering
 
 _log = logging.getLogger("attnc")
 
@@ -119,12 +120,13 @@ def compiled_join(dtype: DType, sum_type: DType, target: Cpu | Gpu) -> Compiled:
 
     @lru_cache
     def lower() -> Lowering | GpuLowering:
-        from attnc import pipeline
         from attnc.algorithm.join import join
+        from attnc.gpu_pipeline import GpuLowering
+        from attnc.pipeline import Lowering
 
         if isinstance(target, Gpu):
-            return pipeline.GpuLowering(join(dtype, sum_type), target, (1, 1, 1))
-        return pipeline.Lowering(join(dtype, sum_type), target)
+            return GpuLowering(join(dtype, sum_type), target)
+        return Lowering(join(dtype, sum_type), target)
 
     key = cache.cache_key(target, "join", dtype, sum_type)
     return _obtain(f"merge in {dtype}", key, target, lower, dict)
@@ -166,28 +168,20 @@ def _obtain(
 
 def _header(lowering: Lowering | GpuLowering, report: dict[str, Any]) -> dict[str, Any]:
     from attnc.emit.cpu_module import signature_of
-    from attnc.lower.listing import buffer_table
-    from attnc.pipeline import Lowering
 
-    facts = {"target": lowering.target.name, "memory_bytes": lowering.arena_bytes}
-    if isinstance(lowering, Lowering):
-        buffers = buffer_table(lowering.tile, lowering.plans)
-        facts |= {"buffers": buffers, "registers": None, "spills": None}
-        return {"signature": asdict(signature_of(lowering.lane)), "report": facts | report}
+    lane, target = lowering.lane, lowering.target
+    facts = {"target": target.name, "memory_bytes": lowering.arena_bytes}
     facts |= {name: getattr(lowering, name) for name in ("buffers", "registers", "spills")}
-    return {
-        "signature": asdict(gpu_signature(lowering.lane)),
-        "launch": LaunchPlan.of(lowering.tile, lowering.lane).to_json(),
-        "report": facts | report,
-    }
+    if isinstance(target, Cpu):
+        return {"signature": asdict(signature_of(lane)), "report": facts | report}
+    launch = LaunchPlan.of(lowering.tile, lane).to_json()
+    return {"signature": asdict(gpu_signature(lane)), "report": facts | report, "launch": launch}
 
 
 def _dump(lowering: Lowering | GpuLowering, folder: Path, prefix: str) -> None:
-    from attnc.pipeline import STAGES
-
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for number, stage in enumerate(getattr(lowering, "stages", STAGES), 1):
+        for number, stage in enumerate(lowering.stages, 1):
             (folder / f"{prefix}-{number}-{stage}.txt").write_text(lowering.text(stage))
     except OSError as error:
         raise InputError(f"ATTNC_DUMP names {folder}, which cannot be written: {error}") from error
