@@ -1,12 +1,13 @@
-"""Small lane programs, printed as WGSL and run on the adapter, against NumPy and the emulator."""
+"""Small lane programs, printed as WGSL and run on the adapter, against the emulator."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.vulkan import adapter
 
-from attnc.devices.vulkan.shader import Dispatch, LoopsCutShort, Shader
+from attnc.devices.vulkan.shader import Dispatch, LoopsCutShort, Resident, Shader
 from attnc.emit.abi import gpu_signature
 from attnc.emit.wgsl import wgsl
 from attnc.ir import gpu_ops as gpu
@@ -22,8 +23,14 @@ THREADS = 32
 INTEGERS = (I8, I16, I32, I64, U8, U16, U32, U64)
 
 
+def run(shader, ranges, views, scalars):
+    with closing(Resident(shader, views, scalars)) as resident:
+        resident.run([Dispatch("k", items) for items in ranges if items])
+        resident.fetch()
+
+
 def launch(body, inputs, outputs, *, items=1, shared=(), scalars=None, **limits):
-    """`body(index, *tensors)` is one thread. Gives the adapter's outputs, and the emulator's."""
+    """`body(index, *tensors)` is one thread. The adapter must write what the emulator does."""
     device, arrays = adapter(**limits), {f"t{n}": x for n, x in enumerate([*inputs, *outputs])}
     with building(hoists=False) as builder:
         tensors = [
@@ -43,7 +50,7 @@ def launch(body, inputs, outputs, *, items=1, shared=(), scalars=None, **limits)
     shader = Shader(device, wgsl(program, device.target), gpu_signature(program))
     views = {name: view_of(name, x) for name, x in arrays.items()}
     halves = [range(items // 2), range(items // 2, items)]
-    shader.run([Dispatch("k", x) for x in halves if x], views, scalars or {})
+    run(shader, halves, views, scalars or {})
     for got, expected in zip(outputs, copies.values(), strict=True):
         np.testing.assert_array_equal(got, expected)
 
@@ -210,7 +217,7 @@ def test_a_driver_that_cuts_loops_short_is_found_out():
     for turns in (65_000, 65_535, 70_000):
         result = np.zeros(1, "i4")
         try:
-            shader.run([Dispatch("k", range(1))], {"out": view_of("out", result)}, {"n": turns})
+            run(shader, [range(1)], {"out": view_of("out", result)}, {"n": turns})
         except LoopsCutShort:
             assert turns > 65_000
         else:

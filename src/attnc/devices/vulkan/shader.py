@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attnc.devices.vulkan.adapter import Adapter, bind, submit
 from attnc.devices.vulkan.transfer import ALIGNMENT_BYTES, Image, padded
@@ -31,103 +31,119 @@ class LoopsCutShort(DeviceError):
 
 class Shader:
     def __init__(self, adapter: Adapter, code: str, signature: abi.Signature) -> None:
-        self.adapter, self._signature = adapter, signature
-        self._bindings = wgsl_abi.bindings_of(code)
+        self.adapter, self.signature = adapter, signature
+        self.bindings = wgsl_abi.bindings_of(code)
         self._pipelines: dict[str, Any] = {}
-        _check_needs(adapter, code, 1 + len(self._bindings))
+        _check_needs(adapter, code, 1 + len(self.bindings))
         kinds = ["uniform", "storage"]
-        kinds += ["storage" if x.written else "read-only-storage" for x in self._bindings]
+        kinds += ["storage" if x.written else "read-only-storage" for x in self.bindings]
         entries = [
             {"binding": number, "visibility": "COMPUTE", "buffer": {"type": kind}}
             for number, kind in enumerate(kinds)
         ]
         with adapter.device() as device:
             self._module = device.create_shader_module(code=code)
-            self._layout = device.create_bind_group_layout(entries=entries)
+            self.layout = device.create_bind_group_layout(entries=entries)
 
     def fullest_binding(self, tensors: Mapping[str, View]) -> tuple[int, list[str]]:
         """Its size in bytes, and the tensors in it."""
-        groups = [[name for name in x.tensors if name in tensors] for x in self._bindings]
+        groups = [[name for name in x.tensors if name in tensors] for x in self.bindings]
         sizes = [sum(padded(Image(tensors[name]).size_bytes) for name in x) for x in groups]
         return max(zip(sizes, groups, strict=True), default=(0, []))
 
-    def run(
-        self,
-        dispatches: Iterable[Dispatch],
-        tensors: Mapping[str, View],
-        scalars: Mapping[str, float],
-    ) -> None:
-        """A tensor that is not given is absent. One at address 0 exists on the device alone."""
-        images = {name: Image(view) for name, view in tensors.items()}
-        moved = {name for name, view in tensors.items() if view.address and not view.empty}
-        with self.adapter.device() as device, ExitStack() as cleanup:
-
-            def allocate(size_bytes: int, use: str = "STORAGE") -> Any:
-                size_bytes = max(padded(size_bytes), ALIGNMENT_BYTES)
-                buffer = device.create_buffer(size=size_bytes, usage=f"{use}|COPY_SRC|COPY_DST")
-                cleanup.callback(buffer.destroy)
-                return buffer
-
-            parameters = allocate(struct.calcsize(self._signature.format), "UNIFORM")
-            status = allocate(4)
-            buffers, offsets, results = [parameters, status], {}, []
-            for binding in self._bindings:
-                end = 0
-                for name in filter(images.__contains__, binding.tensors):
-                    offsets[name], end = end, end + padded(images[name].size_bytes)
-                buffers.append(buffer := allocate(end))
-                for name in moved.intersection(binding.tensors):
-                    # Results too, since a program may leave some of their elements as they are.
-                    _upload(device, buffer, offsets[name], images[name])
-                    results += [(name, buffer)] if binding.written else []
-            group, words = (
-                bind(device, self._layout, buffers),
-                self._words(images, offsets, scalars),
-            )
-            for kernel, items in dispatches:
-                words[self._signature.words[abi.FIRST_ITEM]] = items.start
-                device.queue.write_buffer(parameters, 0, words)
-                submit(device, self._pipeline(device, kernel), group, len(items))
-                # Reading waits, which lets the desktop draw and a keyboard interrupt through.
-                self._check(int.from_bytes(device.queue.read_buffer(status, 0, 4), "little"))
-            for name, buffer in results:
-                size_bytes = padded(images[name].size_bytes)
-                images[name].write_back(device.queue.read_buffer(buffer, offsets[name], size_bytes))
-
-    def _words(
-        self, images: Mapping[str, Image], offsets: Mapping[str, int], scalars: Mapping[str, float]
-    ) -> Any:
-        words: list[int] = []
-        for name, rank in self._signature.tensors:
-            if image := images.get(name):
-                start = offsets.get(name, 0) + image.start_bytes
-                words += [wgsl_abi.PRESENT + start, *image.strides_bytes]
-            else:
-                words += [0] * (1 + rank)
-        for name, is_float in self._signature.scalars:
-            number = 0 if name == abi.FIRST_ITEM else scalars[name]
-            words.append(_f32_bits(number) if is_float else int(number))
-        return np.array(words, np.int64)
-
-    def _pipeline(self, device: Any, kernel: str) -> Any:
+    def pipeline(self, device: Any, kernel: str) -> Any:
         if kernel not in self._pipelines:
             self._pipelines[kernel] = device.create_compute_pipeline(
-                layout=device.create_pipeline_layout(bind_group_layouts=[self._layout]),
+                layout=device.create_pipeline_layout(bind_group_layouts=[self.layout]),
                 compute={"module": self._module, "entry_point": abi.gpu_symbol(kernel)},
             )
         return self._pipelines[kernel]
 
+
+class Resident:
+    """A shader's arguments, on the device."""
+
+    def __init__(
+        self, shader: Shader, tensors: Mapping[str, View], scalars: Mapping[str, float]
+    ) -> None:
+        """A tensor that is not given is absent. One at address 0 exists on the device alone."""
+        self._shader, self._adapter = shader, shader.adapter
+        self._buffers: list[Any] = []  # in the order of the bindings
+        self._results: list[tuple[Image, Any, int]] = []
+        images, offsets = {name: Image(view) for name, view in tensors.items()}, {}
+        with self._adapter.device() as device:
+            self._allocate(device, struct.calcsize(shader.signature.format), "UNIFORM")
+            self._allocate(device, 4)
+            for binding in shader.bindings:
+                names, end = [name for name in binding.tensors if name in tensors], 0
+                for name in names:
+                    offsets[name], end = end, end + padded(images[name].size_bytes)
+                buffer = self._allocate(device, end)
+                for name in (x for x in names if tensors[x].address and not tensors[x].empty):
+                    # Results too, since a program may leave some of their elements as they are.
+                    _upload(device, buffer, offsets[name], images[name])
+                    if binding.written:
+                        self._results.append((images[name], buffer, offsets[name]))
+            self._group = bind(device, shader.layout, self._buffers)
+        self._words = _words(shader.signature, images, offsets, scalars)
+
+    def run(self, dispatches: Iterable[Dispatch]) -> None:
+        parameters, status, *_ = self._buffers
+        for kernel, items in dispatches:
+            self._words[self._shader.signature.words[abi.FIRST_ITEM]] = items.start
+            with self._adapter.device() as device:
+                device.queue.write_buffer(parameters, 0, self._words)
+                submit(device, self._shader.pipeline(device, kernel), self._group, len(items))
+                # Reading waits, which lets the desktop draw and a keyboard interrupt through.
+                self._check(int.from_bytes(device.queue.read_buffer(status, 0, 4), "little"))
+
+    def fetch(self) -> None:
+        with self._adapter.device() as device:
+            for image, buffer, offset in self._results:
+                image.write_back(device.queue.read_buffer(buffer, offset, padded(image.size_bytes)))
+
+    def close(self) -> None:
+        with self._adapter.device():
+            for buffer in self._buffers:
+                buffer.destroy()
+
+    def _allocate(self, device: Any, size_bytes: int, use: str = "STORAGE") -> Any:
+        size_bytes = max(padded(size_bytes), ALIGNMENT_BYTES)
+        self._buffers.append(
+            device.create_buffer(size=size_bytes, usage=f"{use}|COPY_SRC|COPY_DST")
+        )
+        return self._buffers[-1]
+
     def _check(self, status: int) -> None:
         if status & wgsl_abi.OTHER_SUBGROUPS:
             raise DeviceError(
-                f"{self.adapter.name} ran the kernel with other subgroups than it was compiled "
+                f"{self._adapter.name} ran the kernel with other subgroups than it was compiled "
                 "for; compile it on this machine."
             )
         if status & wgsl_abi.LOOPS_CUT_SHORT:
             raise LoopsCutShort(
-                f"{self.adapter.name} ends a thread's loops after 65,535 turns, and this call "
+                f"{self._adapter.name} ends a thread's loops after 65,535 turns, and this call "
                 "needs more; give the schedule more key_splits, or use a hardware adapter."
             )
+
+
+def _words(
+    signature: abi.Signature,
+    images: Mapping[str, Image],
+    offsets: Mapping[str, int],
+    scalars: Mapping[str, float],
+) -> NDArray[np.int64]:
+    words: list[int] = []
+    for name, rank in signature.tensors:
+        if image := images.get(name):
+            start = offsets.get(name, 0) + image.start_bytes
+            words += [wgsl_abi.PRESENT + start, *image.strides_bytes]
+        else:
+            words += [0] * (1 + rank)
+    for name, is_float in signature.scalars:
+        number = 0 if name == abi.FIRST_ITEM else scalars[name]
+        words.append(_f32_bits(number) if is_float else int(number))
+    return np.array(words, np.int64)
 
 
 def _upload(device: Any, buffer: Any, offset: int, image: Image) -> None:

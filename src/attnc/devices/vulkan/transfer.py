@@ -50,15 +50,8 @@ class Image:
         elements[...] = np.frombuffer(data, elements.dtype, elements.size).reshape(elements.shape)
 
     def _elements(self, *, writable: bool) -> NDArray[Any]:
-        view = self._view
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (view.address, not writable),
-            "shape": view.shape,
-            "strides": view.strides_bytes,
-            "typestr": f"=u{view.dtype.size_bytes}",
-        }
-        return np.asarray(self).transpose(self._order)
+        raw = self._view.raw(writable=writable).transpose(self._order)
+        return raw.view(f"u{raw.itemsize}")  # NumPy copies these faster than opaque ones
 
 
 def padded(size_bytes: int) -> int:
