@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from attnc import candidates
+from attnc import backward_candidates, candidates
 from attnc.algorithm.programs import program_of
 from attnc.choice import Choice
 from attnc.errors import ScheduleError
@@ -48,12 +48,15 @@ def ranking(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu) -> dict[tupl
 
         return gpu_search.ranking(op, schedule, target)
     costs: dict[tuple[int, ...], float] = {}
+    cost = backward_candidates.cost if op.backward else candidates.cost
     for tiling in _ranked(op, schedule, target):
-        costs.setdefault(tiling.sizes, candidates.cost(op, tiling, target))
+        costs.setdefault(tiling.sizes, cost(op, tiling, target))
     return costs
 
 
 def _ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
+    if op.backward:
+        return backward_candidates.ranked(op, schedule, target)
     fused = schedule.fused is not False
     return [replace(tiling, fused=fused) for tiling in candidates.ranked(op, schedule, target)]
 

@@ -16,6 +16,7 @@ import numpy as np
 from attnc.algorithm.problem import Problem
 from attnc.ir import ops
 from attnc.ir.builder import COMPARISONS, current
+from attnc.ir.derivatives import slope_of
 from attnc.ir.dtypes import BOOL, BY_NAME, F64, I32, I64, DType
 from attnc.ir.nodes import Value
 from attnc.op.formula import SMALL, Formula, Term
@@ -32,6 +33,28 @@ class _Ranged(NamedTuple):
 
 def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> Value:
     """`leaf` gives the score and the coordinates."""
+    return _in_type(_results(problem, formula, leaf)[-1], problem.op.sum_type).value
+
+
+def formula_slope(
+    problem: Problem, formula: Formula, leaf: Callable[[Term], Value], score_slope: Value
+) -> Value:
+    """The slope of the formula's result, where that of the score is `score_slope`."""
+    floats = problem.op.sum_type  # whatever comes from the score has this type
+    values = [_in_type(x, floats).value for x in _results(problem, formula, leaf)]
+    slopes: list[Value | None] = []
+    for term, value in zip(formula, values, strict=True):
+        known = [slopes[each] for each in term.inputs]
+        if term.kind != "float" or term.name == "score":
+            slopes.append(score_slope if term.name == "score" else None)
+        elif term.name in ("narrow", "steer"):
+            slopes.append(known[-1])
+        else:
+            slopes.append(slope_of(term.name, value, [values[i] for i in term.inputs], known))
+    return ops.const(0 if slopes[-1] is None else slopes[-1], floats)
+
+
+def _results(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> list[_Ranged]:
     results: list[_Ranged] = []
     decisive = _decisive(problem, formula)
     for position, term in enumerate(formula):
@@ -42,7 +65,7 @@ def apply_formula(problem: Problem, formula: Formula, leaf: Callable[[Term], Val
         floats = F64 if position in decisive else problem.op.sum_type
         inputs = [_in_type(results[each], floats) for each in term.inputs]
         results.append(_term(problem, term, inputs, floats))
-    return _in_type(results[-1], problem.op.sum_type).value
+    return results
 
 
 def _decisive(problem: Problem, formula: Formula) -> set[int]:
@@ -111,6 +134,8 @@ def _term(problem: Problem, term: Term, inputs: list[_Ranged], floats: DType) ->
         case "lookup":
             found = _look_up(problem, f"table{term.detail}", inputs)
             return _Ranged(found) if found.dtype is F64 else _converted(found, dtype)
+        case "steer":
+            return inputs[0]
         case "cast":
             return _converted(values[0], dtype)
         case "narrow":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from attnc.algorithm.backward import backward
 from attnc.algorithm.forward import forward
 from attnc.algorithm.unfused import unfused
 from attnc.ir.nodes import Program
@@ -10,4 +11,6 @@ from attnc.op.schedule import Tiling
 
 
 def program_of(op: AttentionOp, tiling: Tiling) -> Program:
+    if op.backward:
+        return backward(op, tiling)
     return forward(op, tiling) if tiling.fused else unfused(op, tiling)

@@ -1,4 +1,6 @@
-"""One work item's rows, and what they make of a run of keys: scores, visibility and values.
+"""What a tile of rows and a tile of keys make of each other: scores, visibility and values.
+
+A work item owns one of the two, and the other axis streams past it. The forward pass owns rows.
 
 The order is: scale, softcap, score_mod, float mask, then everything that hides keys.
 """
@@ -7,10 +9,11 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
-from attnc.algorithm.mods import apply_formula, narrowed
+from attnc.algorithm.mods import apply_formula, formula_slope, narrowed
 from attnc.algorithm.problem import Coordinates, Entry, Problem
 from attnc.algorithm.softmax import Values
 from attnc.ir import ops
@@ -20,6 +23,9 @@ from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Formula, Term
 from attnc.op.schedule import Tiling
+
+# For each role that is summed over, the operand on the side of the rows and that of the keys.
+_FACTORS = {"head_dim": ("q", "k"), "value_dim": ("d_out", "v")}
 
 
 class Run(NamedTuple):
@@ -67,104 +73,144 @@ def stages_values(problem: Problem, tiling: Tiling) -> Value:
 
 
 class Scorer:
-    def __init__(self, entry: Entry, rows: Run, tiling: Tiling) -> None:
-        self._entry, self._problem, self._op = entry, entry.problem, entry.problem.op
-        self._rows, self._tiling = rows, tiling
-        self._whole: tuple[Run, Value] | None = None
-        if tiling.head_tile >= self._op.head_dim:  # then Q is loaded once, for all keys
-            self._whole = self._queries(ops.const(0))
+    """The owned run is of rows if its axis is named "row", and otherwise of keys."""
+
+    def __init__(self, entry: Entry, owned: Run, tiling: Tiling) -> None:
+        self.entry, self.owned, self.tiling = entry, owned, tiling
+        self.owns_rows = owned.axis.name == "row"
+        self._problem, self._op = entry.problem, entry.problem.op
+        self._streamed_axes = self._op.roles.key if self.owns_rows else self._op.roles.query
+        self._whole: dict[str, tuple[Run, Value]] = {}
+        self._load_once("head_dim")
 
     def prepare(self, start: Value) -> None:
-        """Build whatever depends on the rows alone, so that a loop over keys finds it done."""
-        no_keys = self.keys(start, start)
-        self.scores(no_keys)
+        """Build whatever depends on the owned run alone, so that a loop finds it done."""
+        nothing = self.streamed(start, start)
+        self.scores(nothing)
         if self._op.hides_keys:
-            truth(self.visible(no_keys), (self._rows.axis, no_keys.axis), thorough=False)
+            truth(self.visible(nothing), (self.owned.axis, nothing.axis), thorough=False)
 
-    def keys(self, start: Value, stop: Value) -> Run:
-        axis = ops.span("key", self._tiling.key_tile, stop - start)
-        return run_of(self._entry, self._op.roles.key, axis, start)
+    def streamed(self, start: Value, stop: Value) -> Run:
+        axis = ops.span("key" if self.owns_rows else "row", self.tiling.key_tile, stop - start)
+        return run_of(self.entry, self._streamed_axes, axis, start)
 
-    def scores(self, keys: Run) -> Value:
+    def scores(self, run: Run) -> Value:
         """Before any key is hidden."""
-        op, problem = self._op, self._problem
-        scores = self._dot_products(keys) * problem.factor("scale")
-        if op.softcap:
-            cap = problem.factor("softcap")
-            scores = cap * ops.tanh(scores * (1 / cap))
-        if op.score_mod:
-            scores = self._mod(op.score_mod, keys, scores)
-        if op.mask and op.mask.dtype.is_float:
-            scores += narrowed(_mask(self._entry, self._rows, keys), op.sum_type)
-        return ops.broadcast(scores, (self._rows.axis, keys.axis)).named("scores")
+        return self.modified(self.scaled(run), run)
 
-    def visible(self, keys: Run) -> Value:
+    def scaled(self, run: Run) -> Value:
+        return self._dot_products("head_dim", run) * self._problem.factor("scale")
+
+    def modified(self, scaled: Value, run: Run) -> Value:
+        op, (scores, _) = self._op, self._capped(scaled)
+        if op.score_mod:
+            scores = apply_formula(self._problem, op.score_mod, self._leaves(run, scores))
+        if op.mask and op.mask.dtype.is_float:
+            scores += narrowed(_mask(self.entry, self.owned, run), op.sum_type)
+        return ops.broadcast(scores, (self.owned.axis, run.axis)).named("scores")
+
+    def slope(self, scaled: Value, run: Run) -> Value:
+        """The derivative of `modified` with respect to `scaled`."""
+        scores, slope = self._capped(scaled)
+        if formula := self._op.score_mod:
+            return formula_slope(self._problem, formula, self._leaves(run, scores), slope)
+        return slope
+
+    def visible(self, run: Run) -> Value:
         op, conditions = self._op, []
         if op.band:
-            p, key = self._coordinate("p", keys).to(I32), self._coordinate("key", keys).to(I32)
+            p, key = self._coordinate("p", run).to(I32), self._coordinate("key", run).to(I32)
             conditions.append(p - self._problem.scalar("left").to(I32) <= key)
             conditions.append(key <= p + self._problem.scalar("right").to(I32))
         if op.mask:
-            conditions.append(mask_keeps(self._entry, self._rows, keys))
+            conditions.append(mask_keeps(self.entry, self.owned, run))
         if op.mask_mod:
-            conditions.append(self._mod(op.mask_mod, keys))
+            conditions.append(apply_formula(self._problem, op.mask_mod, self._leaves(run)))
         visible: Value = functools.reduce(operator.and_, conditions)
         return visible
 
+    def hidden(self, scores: Value, run: Run, mixed: Value) -> Value:
+        """`scores`, with minus infinity for what is not visible. Unless `mixed`, all of it is."""
+        return ops.branch(
+            mixed, lambda: [ops.where(self.visible(run), scores, -inf)], lambda: [scores]
+        )[0]
+
     def values(self, keys: Run, columns: Run) -> Values:
         tile = self._stream("v", keys, columns)
-        staged = stages_values(self._problem, self._tiling)
+        staged = stages_values(self._problem, self.tiling)
         if staged.constant:  # then one copy serves every use
             return Values(ops.keep(tile).named("v"), ops.const(False, BOOL))
         return Values(tile, staged)
 
-    def _queries(self, start: Value) -> tuple[Run, Value]:
-        dims = piece_of(self._entry, "head_dim", self._tiling.head_tile, start)
-        q = self._entry.load("q", {**self._rows.at, **dims.at}).to(self._op.sum_type)
-        return dims, ops.broadcast(q, (self._rows.axis, dims.axis)).named("q")
+    def factor(self, name: str, run: Run, dims: Run) -> Value:
+        """A streamed operand of a product."""
+        tile = self._stream(name, run, dims)
+        return ops.keep(tile).named(name) if self.tiling.stage_keys else tile
 
-    def _dot_products(self, keys: Run) -> Value:
-        def part(dims: Run, q: Value) -> Value:
-            k = self._stream("k", keys, dims)
-            k = ops.keep(k).named("k") if self._tiling.stage_keys else k
-            return ops.contract(q, k, dims.axis).named("scores")
+    def _capped(self, scaled: Value) -> tuple[Value, Value]:
+        """The scores after any softcap, and their slope."""
+        if not self._op.softcap:
+            return scaled, ops.const(1, scaled.dtype)
+        cap = self._problem.factor("softcap")
+        squeezed = ops.tanh(scaled * (1 / cap))
+        return cap * squeezed, ops.fma(-squeezed, squeezed, 1)
 
-        if self._whole:
-            return part(*self._whole)
-        # Every piece of head_dim is summed before the softmax sees any of it.
-        zeros = ops.full((self._rows.axis, keys.axis), 0, self._op.sum_type)
+    def _load_once(self, role: str) -> None:
+        """If it is not cut into pieces, an owned operand is loaded ahead of the sweep."""
+        if self.tiling.head_tile >= getattr(self._op, role):
+            self._whole[role] = self._owned_factor(role, ops.const(0))
+
+    def _owned_factor(self, role: str, start: Value) -> tuple[Run, Value]:
+        name, size = _FACTORS[role][not self.owns_rows], self.tiling.head_tile
+        if self._op.backward:  # one size serves both roles
+            size = min(size, max(getattr(self._op, role), 1))
+        dims = piece_of(self.entry, role, size, start)
+        tile = self.entry.load(name, {**self.owned.at, **dims.at}).to(self._op.sum_type)
+        return dims, ops.broadcast(tile, (self.owned.axis, dims.axis)).named(name)
+
+    def _dot_products(self, role: str, run: Run) -> Value:
+        label = "scores" if role == "head_dim" else "d_weights"
+
+        def part(dims: Run, owned: Value) -> Value:
+            streamed = self.factor(_FACTORS[role][self.owns_rows], run, dims)
+            return ops.contract(owned, streamed, dims.axis).named(label)
+
+        if role in self._whole:
+            return part(*self._whole[role])
+        # Every piece is summed before the softmax sees any of it.
+        zeros = ops.full((self.owned.axis, run.axis), 0, self._op.sum_type)
         (total,) = ops.loop(
             0,
-            self._op.head_dim,
-            self._tiling.head_tile,
+            getattr(self._op, role),
+            self.tiling.head_tile,
             [zeros],
-            lambda start, sums: [sums[0] + part(*self._queries(start))],
+            lambda start, sums: [sums[0] + part(*self._owned_factor(role, start))],
         )
-        return total.named("scores")
+        return total.named(label)
 
-    def _stream(self, name: str, keys: Run, dims: Run) -> Value:
-        later = keys.flat + self._tiling.key_tile
+    def _stream(self, name: str, run: Run, dims: Run) -> Value:
+        later = run.flat + self.tiling.key_tile
         if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
-            later = ops.minimum(later, self._entry.keys - 1)
-        upcoming = self._problem.coordinates(self._op.roles.key, later)
-        tile = self._entry.load(name, {**keys.at, **dims.at}, upcoming).to(self._op.sum_type)
-        return ops.broadcast(tile, (keys.axis, dims.axis)).named(name)
+            later = ops.minimum(later, self.entry.keys - 1)
+        upcoming = self._problem.coordinates(self._streamed_axes, later)
+        tile = self.entry.load(name, {**run.at, **dims.at}, upcoming).to(self._op.sum_type)
+        return ops.broadcast(tile, (run.axis, dims.axis)).named(name)
 
-    def _coordinate(self, name: object, keys: Run) -> Value:
-        names, at = self._op.names, {**self._entry.at, **self._rows.at, **keys.at}
+    def _coordinate(self, name: object, run: Run) -> Value:
+        names, at = self._op.names, {**self.entry.at, **self.owned.at, **run.at}
         axes = {"b": names.batch, "h": names.head, "p": [names.query], "key": [names.key]}[
             str(name)
         ]
         index = self._problem.flat([axis for axis in axes if axis], at)
-        return index + self._entry.offset if name == "p" else index
+        return index + self.entry.offset if name == "p" else index
 
-    def _mod(self, formula: Formula, keys: Run, score: Value | None = None) -> Value:
+    def _leaves(self, run: Run, score: Value | None = None) -> Callable[[Term], Value]:
         def leaf(term: Term) -> Value:
             if term.name == "axis":
-                return {**self._entry.at, **self._rows.at, **keys.at}[str(term.detail)]
+                return {**self.entry.at, **self.owned.at, **run.at}[str(term.detail)]
             if term.name == "coordinate":
-                return self._coordinate(term.detail, keys)
+                return self._coordinate(term.detail, run)
             assert score is not None
             return score
 
-        return apply_formula(self._problem, formula, leaf)
+        return leaf

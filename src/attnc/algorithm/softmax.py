@@ -12,6 +12,7 @@ A hidden key is one whose score is minus infinity.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
@@ -52,14 +53,13 @@ def single(logit: Value, value: Value) -> Softmax:
     return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
 
 
-def absorb(state: Softmax, scores: Value, values: Values, key: Axis, some_hidden: Value) -> Softmax:
-    """Fold in one tile of keys."""
+def absorb(state: Softmax, scores: Value, key: Axis, apply: Callable[[Value], Value]) -> Softmax:
+    """Fold in one tile of keys. `apply` gives the sum of their values under some weights."""
     peak = maximum(reduce("max", scores, key), state.peak).named("peak")
     decay = worth(state.peak, peak).named("decay")  # what earlier keys are now worth
     weights = worth(scores, peak).named("weights")
     total = fma(state.total, decay, reduce("add", weights, key)).named("total")
-    product = weigh(weights, values, key, scores, some_hidden)
-    return Softmax(peak, total, fma(state.weighted, decay, product).named("weighted"))
+    return Softmax(peak, total, fma(state.weighted, decay, apply(weights)).named("weighted"))
 
 
 def merge(a: Softmax, b: Softmax) -> Softmax:

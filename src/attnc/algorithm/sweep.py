@@ -1,13 +1,13 @@
-"""The sweep: one tile of rows goes through its keys, tile by tile, skipping what it cannot see."""
+"""The sweep: an owned tile goes along the streamed axis, skipping what it cannot see."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from math import inf
 from typing import TypeAlias
 
 from attnc.algorithm import softmax
+from attnc.algorithm.dropout import dropped
 from attnc.algorithm.problem import Entry
 from attnc.algorithm.scores import Run, Scorer
 from attnc.algorithm.softmax import Softmax
@@ -17,85 +17,101 @@ from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.schedule import Tiling
 
-Visit: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]  # a loop's body
+Carried: TypeAlias = Sequence[Value]
+Visit: TypeAlias = Callable[[Value, Carried], Carried]  # a loop's body
+# Takes what is carried, a streamed run, and whether some of its scores may be hidden.
+Absorb: TypeAlias = Callable[[Carried, Run, Value], Carried]
 
 
 def sweep(
     entry: Entry, rows: Run, columns: Run, tiling: Tiling, first: Value, last: Value
 ) -> Softmax:
     """The softmax state of `rows` over the keys from `first` up to `last`."""
-    op, scorer, row = entry.problem.op, Scorer(entry, rows, tiling), rows.axis
+    op, scorer = entry.problem.op, Scorer(entry, rows, tiling)
 
-    def absorb(state: Softmax, start: Value, stop: Value, mixed: Value) -> Softmax:
-        keys = scorer.keys(start, stop)
-        plain = scorer.scores(keys)
-        (scores,) = ops.branch(
-            mixed, lambda: [ops.where(scorer.visible(keys), plain, -inf)], lambda: [plain]
-        )
+    def absorb(state: Carried, keys: Run, mixed: Value) -> Softmax:
+        scores = scorer.hidden(scorer.scores(keys), keys, mixed)
         some_hidden = mixed | (op.score_mod is not None)  # it may return minus infinity
         some_hidden &= tiling.guards_values
-        return softmax.absorb(state, scores, scorer.values(keys, columns), keys.axis, some_hidden)
+        values = scorer.values(keys, columns)
 
-    def visit(tile_start: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        state = Softmax(*carried)
+        def apply(weights: Value) -> Value:
+            weights = dropped(weights, entry, {**rows.at, **keys.at})
+            return softmax.weigh(weights, values, keys.axis, scores, some_hidden)
+
+        return softmax.absorb(Softmax(*state), scores, keys.axis, apply)
+
+    def merge(a: Carried, b: Carried) -> Softmax:
+        return softmax.merge(Softmax(*a), Softmax(*b))
+
+    scorer.prepare(first)
+    nothing = functools.partial(softmax.empty, rows.axis, columns.axis, op.sum_type)
+    visit = _skipping(scorer, first, last, absorb)
+    return Softmax(*in_blocks(tiling, first, last, nothing, visit, merge))
+
+
+def over_visible(
+    scorer: Scorer, first: Value, last: Value, initial: Carried, absorb: Absorb
+) -> Carried:
+    """Absorb the streamed tiles from `first` up to `last`, but for those that are all hidden."""
+    scorer.prepare(first)
+    visit = _skipping(scorer, first, last, absorb)
+    return on_grid(first, last, scorer.tiling.key_tile, initial, visit)
+
+
+def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visit:
+    op, tiling, owned = scorer.entry.problem.op, scorer.tiling, scorer.owned.axis
+
+    def visit(tile_start: Value, carried: Carried) -> Carried:
+        def take(start: Value, stop: Value, mixed: Value) -> Carried:
+            return absorb(carried, scorer.streamed(start, stop), mixed)
+
         start = ops.maximum(tile_start, first)
         stop = ops.minimum(tile_start + tiling.key_tile, last)
         if not op.hides_keys:
-            return absorb(state, start, stop, ops.const(False, BOOL))
-        keys = scorer.keys(start, stop)
-        visible = scorer.visible(keys)
-        always, maybe = truth(visible, (row, keys.axis), thorough=False)
+            return take(start, stop, ops.const(False, BOOL))
+        run = scorer.streamed(start, stop)
+        visible = scorer.visible(run)
+        always, maybe = truth(visible, (owned, run.axis), thorough=False)
         if not (op.mask or op.mask_mod):  # a band has already set `first` and `last`
-            return absorb(state, start, stop, ~always)
+            return take(start, stop, ~always)
 
-        def look_closer() -> Sequence[Value]:
+        def look_closer() -> Carried:
             if not tiling.trims:
-                by_all, by_some = truth(visible, (row, keys.axis), thorough=True)
-                return ops.branch(
-                    by_some, lambda: absorb(state, start, stop, ~by_all), lambda: state
-                )
-            skipped, kept, mixed = trim(visible, row, keys.axis)
+                by_all, by_some = truth(visible, (owned, run.axis), thorough=True)
+                return ops.branch(by_some, lambda: take(start, stop, ~by_all), lambda: carried)
+            skipped, kept, mixed = trim(visible, owned, run.axis)
             return ops.branch(
-                skipped < kept,
-                lambda: absorb(state, start + skipped, start + kept, mixed),
-                lambda: state,
+                skipped < kept, lambda: take(start + skipped, start + kept, mixed), lambda: carried
             )
 
-        return ops.branch(maybe, look_closer, lambda: state)
+        return ops.branch(maybe, look_closer, lambda: carried)
 
-    scorer.prepare(first)
-    nothing = functools.partial(softmax.empty, row, columns.axis, op.sum_type)
-
-    def merge(a: Sequence[Value], b: Sequence[Value]) -> Softmax:
-        return softmax.merge(Softmax(*a), Softmax(*b))
-
-    return Softmax(*in_blocks(tiling, first, last, nothing, visit, merge))
+    return visit
 
 
 def in_blocks(
     tiling: Tiling,
     first: Value,
     last: Value,
-    nothing: Callable[[], Sequence[Value]],
+    nothing: Callable[[], Carried],
     visit: Visit,
-    merge: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]],
-) -> Sequence[Value]:
+    merge: Callable[[Carried, Carried], Carried],
+) -> Carried:
     """Visit each tile of keys. Each block of tiles starts from `nothing`, and is then merged."""
     # Many parts do the work of blocks.
     if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
         return on_grid(first, last, tiling.key_tile, nothing(), visit)
     block_keys = tiling.block_tiles * tiling.key_tile
 
-    def add_block(start: Value, state: Sequence[Value]) -> Sequence[Value]:
+    def add_block(start: Value, state: Carried) -> Carried:
         within = ops.maximum(start, first), ops.minimum(start + block_keys, last)
         return merge(state, on_grid(*within, tiling.key_tile, nothing(), visit))
 
     return on_grid(first, last, block_keys, nothing(), add_block)
 
 
-def on_grid(
-    first: Value, last: Value, step: int, state: Sequence[Value], visit: Visit
-) -> Sequence[Value]:
+def on_grid(first: Value, last: Value, step: int, state: Carried, visit: Visit) -> Carried:
     """Steps start at multiples of `step`, so a row's bits do not depend on the rows beside it."""
     start = ops.where(first < last, first - first % step, last)
     return ops.loop(start, last, step, state, visit)

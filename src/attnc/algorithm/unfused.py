@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from attnc.algorithm import softmax
+from attnc.algorithm.dropout import dropped
 from attnc.algorithm.forward import Forward, Part
 from attnc.algorithm.problem import unravel
 from attnc.algorithm.scores import Run, Scorer
@@ -124,6 +125,7 @@ class _Steps:
             weights = ops.load(self._scores, self._place(part, keys)).named("weights")
             marks = 1 / weights  # minus infinity where a key is hidden, as its score was
             guards, values = ops.const(self._guards, BOOL), scorer.values(keys, columns)
+            weights = dropped(weights, part.tile.entry, {**rows.at, **keys.at})
             weighted += softmax.weigh(weights, values, keys.axis, marks, guards)
             return weighted.named("weighted")
 
@@ -141,7 +143,7 @@ class _Steps:
 
         def visit(start: Value, carried: Sequence[Value]) -> Sequence[Value]:
             stop = ops.minimum(start + self._tiling.key_tile, part.last)
-            return body(scorer.keys(ops.maximum(start, part.first), stop), carried)
+            return body(scorer.streamed(ops.maximum(start, part.first), stop), carried)
 
         return visit
 

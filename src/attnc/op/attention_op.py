@@ -71,6 +71,21 @@ class Names(NamedTuple):
     key: str | None = None
 
 
+class Backward(NamedTuple):
+    """The further operands of an op that computes gradients. Its `out` and `lse` are inputs.
+
+    d_q, d_k and d_v have every batch axis, even one along which their operand is broadcast.
+    d_mask has only the axes along which the mask varies. d_sinks has one term for each row.
+    """
+
+    d_out: Operand
+    d_q: Operand
+    d_k: Operand
+    d_v: Operand
+    d_mask: Operand | None = None
+    d_sinks: Operand | None = None
+
+
 @dataclass(frozen=True)
 class AttentionOp:
     q: Operand
@@ -91,6 +106,8 @@ class AttentionOp:
     # The map of a running maximum and sum, if the op continues a softmax and leaves it unfinished.
     running: Operand | None = None
     unchecked: bool = False  # lengths, starts and page tables were not checked before the call
+    dropout: bool = False  # the seed and the rate arrive at run time
+    backward: Backward | None = None
 
     def __post_init__(self) -> None:
         self._check_maps()
@@ -139,11 +156,14 @@ class AttentionOp:
         if self.lse:
             dims = tuple(dim for dim in self.out.dims if not set(dim) & set(self.roles.value_dim))
             named["lse"] = Operand(self.sum_type, dims)
+        if self.backward:  # d_lse may be absent at run time
+            named |= {"d_lse": named["lse"], **self.backward._asdict()}
         return {name: operand for name, operand in named.items() if operand}
 
     @lazy_property
     def results(self) -> tuple[str, ...]:
-        return tuple(name for name in ("out", "lse", "max", "sum") if name in self.operands)
+        names = Backward._fields[1:] if self.backward else ("out", "lse", "max", "sum")
+        return tuple(name for name in names if name in self.operands)
 
     @lazy_property
     def indirect(self) -> frozenset[str]:

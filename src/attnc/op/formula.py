@@ -28,6 +28,7 @@ class Term(NamedTuple):
         lookup          table `detail` at `inputs`; negative indices wrap, then all are clamped
         cast            to `kind`; from float to int it truncates
         narrow          through the type named `detail`, and back
+        steer           its first input, but with the derivative of its second
         select, and the elementwise operations of the IR, where `min` and `max` keep a NaN
 
     Integers have 64 bits, and floats at least the op's type of sums.

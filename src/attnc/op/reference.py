@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"shl": np.left_shift, "shr": np.right_shift, "neg": np.negative, "select": np.where},
+    "steer": lambda value, guide: value,
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
 }
 

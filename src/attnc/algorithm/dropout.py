@@ -1,0 +1,39 @@
+"""Dropout: which weights are kept is a hash of the seed and of where each one lies.
+
+So no mask is stored, the backward pass finds the same one, and it depends on no tile size, thread
+count or target. The arithmetic has 32 bits, which every GPU has in hardware. Rows and keys are
+hashed apart, and only one round of mixing is left to do for each score.
+"""
+
+from __future__ import annotations
+
+from attnc.algorithm.problem import Coordinates, Entry
+from attnc.ir import ops
+from attnc.ir.dtypes import U32
+from attnc.ir.nodes import Operand, Value
+
+
+def dropped(tile: Value, entry: Entry, at: Coordinates, instead: Operand = 0) -> Value:
+    """`tile`, but `instead` where a weight is dropped. `v_scale` makes up for those."""
+    return ops.where(_kept(entry, at), tile, instead) if entry.problem.op.dropout else tile
+
+
+def _kept(entry: Entry, at: Coordinates) -> Value:
+    problem, op, here = entry.problem, entry.problem.op, {**entry.at, **at}
+    position = [axis for axis in op.roles.query if axis == op.names.query]
+    head = [axis for axis in op.roles.batch + op.roles.query if axis not in position]
+    low, high = (problem.scalar(name).to(U32) for name in ("seed_low", "seed_high"))
+
+    def word(stream: Value, axes: list[str]) -> Value:
+        return _mixed(_mixed(problem.flat(axes, here).to(U32) + high) ^ stream)
+
+    row = word(word(_mixed(low), head), position)
+    key = word(word(_mixed(~low), head), list(op.roles.key))
+    return (_mixed(row + key) >= problem.scalar("drop_below").to(U32)).named("kept")
+
+
+def _mixed(x: Value) -> Value:
+    """MurmurHash3's finaliser: one-to-one, and each bit of `x` flips about half of the result's."""
+    x = (x ^ x >> 16) * 0x85EBCA6B
+    x = (x ^ x >> 13) * 0xC2B2AE35
+    return x ^ x >> 16

@@ -1,0 +1,69 @@
+"""The chain rule for elementwise operations.
+
+A slope is the derivative of a value with respect to one variable, position by position. Slopes
+are carried forward beside the values, so a `select` drops the slope of the side that it drops,
+even if that is NaN. None stands for a slope that is zero everywhere.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from attnc.ir import ops
+from attnc.ir.builder import current
+from attnc.ir.nodes import Operand, Value
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """How much of `max(a, b)` is `a`. Equal operands have half each, as in `torch.maximum`."""
+    return ops.where(a > b, 1, ops.where(a < b, 0, ops.const(0.5, a.dtype)))
+
+
+def _sign(x: Value) -> Value:
+    return ops.where(x > 0, 1, ops.where(x < 0, -1, ops.const(0, x.dtype)))
+
+
+# The partial derivatives of y = f(a, b), one for each operand.
+_PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
+    "add": lambda y, a, b: (1, 1),
+    "sub": lambda y, a, b: (1, -1),
+    "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: (1 / b, -y / b),
+    "mod": lambda y, a, b: (1, -current().apply("floor", (a - y) / b + 0.5)),
+    "max": lambda y, a, b: (_larger(a, b), _larger(b, a)),
+    "min": lambda y, a, b: (_larger(b, a), _larger(a, b)),
+    "neg": lambda y, a: (-1,),
+    "abs": lambda y, a: (_sign(a),),
+    "sqrt": lambda y, a: (0.5 / y,),
+    "exp": lambda y, a: (y,),
+    "exp2": lambda y, a: (y * math.log(2),),
+    "log": lambda y, a: (1 / a,),
+    "log2": lambda y, a: (1 / (a * math.log(2)),),
+    "tanh": lambda y, a: (ops.fma(-y, y, 1),),
+}
+
+
+def slope_of(
+    name: str, result: Value, operands: Sequence[Value], slopes: Sequence[Value | None]
+) -> Value | None:
+    """The slope of `result`, which is operation `name` of `operands`, from their `slopes`."""
+    if name in ("floor", "floordiv") or all(slope is None for slope in slopes):
+        return None
+    if name == "select":
+        return ops.where(operands[0], *(0 if slope is None else slope for slope in slopes[1:]))
+    first, *others = (
+        _times(ops.const(partial, result.dtype), slope)
+        for partial, slope in zip(_PARTIALS[name](result, *operands), slopes, strict=True)
+        if slope is not None
+    )
+    return sum(others, first)
+
+
+def _times(a: Value, b: Value) -> Value:
+    """Zero beats infinity: 1 / (1 + exp(-x)) is flat where its exponential has overflowed."""
+    if a.constant == 1 or b.constant == 1:
+        return b if a.constant == 1 else a
+    if a.constant or b.constant:
+        return a * b
+    return ops.where(a.eq(0) | b.eq(0), 0, a * b)
