@@ -109,15 +109,14 @@ def test_torch_views_and_options(rng):
     assert_accurate(out, q, k, v, causal=True, scale=0.25, oracle=plain, **options)
 
 
-def test_gradients_are_refused_only_when_they_are_wanted(rng):
+def test_a_graph_is_recorded_only_when_it_is_wanted(rng):
     q, k, v = map(as_torch, qkv(rng, 20, 30))
     q.requires_grad_()
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             check(q, k, v)
             check(q, k, v, out=torch.empty_like(q))
-        with pytest.raises(attnc.UnsupportedError):
-            attnc.attention(q, k, v)
+        assert attnc.attention(q, k, v).requires_grad
 
 
 @pytest.mark.parametrize("queries", [1, 20])

@@ -11,6 +11,7 @@ from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.errors import InputError
 from attnc.execute import Ready, ready_for
+from attnc.op.arrays import wants_gradient
 from attnc.op.reference import reference_results
 from attnc.op.schedule import Schedule
 
@@ -114,6 +115,10 @@ def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
     key, addresses = identify(q, k, v, options)
     if ready := _recent.get(key):
         return ready.run(addresses, (q, k, v, options))
+    if wants_gradient(q, k, v, options.mask, options.sinks):
+        from attnc.autograd import attend
+
+        return attend(q, k, v, options)
     call = prepare(views_of(q, k, v, options), options)
     ready = ready_for(call, options)
     if key is not None:

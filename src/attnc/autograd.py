@@ -28,8 +28,10 @@ def draw_dropout(p: float) -> Dropout | None:
 def attend(q: Any, k: Any, v: Any, options: Options, dropout: Dropout | None = None) -> Any:
     """`attention`, differentiable with respect to Q, K, V, the mask and the sinks."""
     inputs = Gradients(
-        *(_tensor(name, x) for name, x in zip("qkv", (q, k, v), strict=True)),
-        mask=None if options.mask is None else _tensor("mask", options.mask),
+        q=as_tensor("q", q),
+        k=as_tensor("k", k),
+        v=as_tensor("v", v),
+        mask=None if options.mask is None else as_tensor("mask", options.mask),
         sinks=options.sinks if is_torch(options.sinks) else None,
     )
     _check_supported(inputs, options)
@@ -42,7 +44,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, dropout: Dropout | None = N
     unkept = dict.fromkeys(["mask", "score_mod", "mask_mod", "schedule", "target"])
     unkept |= {} if inputs.sinks is None else {"sinks": None}
     settings = Options(*map(_frozen, options._replace(**unkept)))._replace(target=options.target)
-    tables = [_tensor("a table", view.owner) for view in mods.tables]
+    tables = [as_tensor("a table", view.owner) for view in mods.tables]
     record = _Record(settings, mods._replace(tables=()), dropout)
     out, lse = _Attention.apply(
         lambda: run_forward(call, options, dropout), record, *inputs, *tables
@@ -66,7 +68,7 @@ def _check_supported(inputs: Gradients, options: Options) -> None:
             )
 
 
-def _tensor(name: str, array: Any) -> Any:
+def as_tensor(name: str, array: Any) -> Any:
     """A tensor whose changes torch would notice. Any other array is copied."""
     if is_torch(array):
         return array.clone() if array.is_inference() else array
@@ -150,17 +152,18 @@ class _Gradients(_Function):
         )
 
 
-def merge(join: Callable[[Any, Any], Any], outs: Any, lses: Any) -> Any:
+def merge_parts(join: Callable[[Any, Any], Any], outs: Any, lses: Any) -> tuple[Any, Any]:
     """`join(outs, lses)`, differentiable with respect to every part."""
     outs, lses = (
-        [_tensor(name, x) for x in (parts if isinstance(parts, list | tuple) else _split(parts))]
+        [as_tensor(name, x) for x in (parts if isinstance(parts, list | tuple) else _split(parts))]
         for name, parts in (("outs", outs), ("lses", lses))
     )
-    return _Merge.apply(join, len(outs), *outs, *lses)
+    out, lse = _Merge.apply(join, len(outs), *outs, *lses)
+    return out, lse
 
 
 def _split(array: Any) -> Any:
-    whole = _tensor("outs or lses", array)
+    whole = as_tensor("outs or lses", array)
     return whole.unbind() if whole.ndim else ()
 
 

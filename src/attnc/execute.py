@@ -75,7 +75,7 @@ class Ready:
     ) -> None:
         """The `parts` between them write all of the call's results."""
         q, operands = call.tensors["q"], call.op.operands
-        torch = is_torch(q.owner)
+        torch, self._reads_out = is_torch(q.owner), call.op.backward is not None
         # Lengths, starts and the like are checked copies, which nobody else keeps alive.
         self._copies = [view for name, view in call.tensors.items() if name not in operands]
         self._makers, unplaced, place = [], {}, q.place if torch else None
@@ -111,7 +111,7 @@ class Ready:
     def run_once(self, tensors: Mapping[str, View]) -> Any:
         """On the very arrays that it was made from."""
         out = tensors["out"].owner if "out" in tensors else None
-        if is_torch(out):  # so that autograd notices, as for any operation in place
+        if is_torch(out) and not self._reads_out:  # so that autograd notices the change
             sys.modules["torch"].autograd.graph.increment_version(out)
         return self.run([], tensors, out)
 

@@ -13,12 +13,9 @@ import numpy as np
 
 from attnc.calls.bind import views_of
 from attnc.calls.options import Options, real, small_array
-from attnc.calls.prepare import by_regime, prepare
+from attnc.calls.prepare import prepare
 from attnc.errors import InputError, UnsupportedError
-from attnc.execute import Ready
-from attnc.compiled import compiled_op
-from attnc.kernel import checked_schedule
-from attnc.targets import find_target
+from attnc.execute import ready_for
 from attnc.ir.dtypes import DType
 from attnc.op.arrays import View, allocator, is_torch, view_of
 from attnc.op.attention_op import PAGE, Backward, Operand
@@ -99,7 +96,8 @@ def run_backward(
     partial: bool = False,
 ) -> Gradients:
     """`inputs` are the arrays to find gradients of; `known` has out, lse, d_out and d_lse."""
-    call, op = _with_dropout(call, dropout), call.op
+    call = _with_dropout(call, dropout)
+    op = call.op
     if PAGE in op.indirect:
         raise UnsupportedError(
             "A paged cache has no backward pass, since sequences may share pages; "
@@ -114,7 +112,7 @@ def run_backward(
     call = Call(op, call.sizes, call.tensors | tensors, scalars)
     q, results = call.tensors["q"], {}
     for name, operand in operands.items():
-        make = allocator(call.shape(name), operand.dtype, torch=is_torch(q.owner))
+        make = allocator(call.shape(name), operand.dtype, torch=is_torch(q.owner), place=q.place)
         results[name], _ = make()
         if options.kv_lengths is not None and name in ("d_k", "d_v"):
             results[name][...] = 0  # no item owns the slots past a length
@@ -122,13 +120,6 @@ def run_backward(
     ready_for(call, options).run_once(call.tensors)
     shaped = {x: _shaped(call, x, results[f"d_{x}"], wanted[x], partial=partial) for x in wanted}
     return Gradients(**shaped)
-
-
-def ready_for(call: Call, options: Options) -> Ready:
-    target = find_target("host" if options.target is None else options.target)
-    schedule, limit = checked_schedule(options.schedule), target.memory_limit_bytes
-    parts = [call] if call.op.backward else by_regime(call)
-    return Ready(call, [(x, compiled_op(x.op, schedule, target, limit)) for x in parts])
 
 
 def _with_dropout(call: Call, dropout: Dropout | None) -> Call:

@@ -14,7 +14,15 @@ from attnc.devices.launcher import Job
 from attnc.errors import DeviceError, InputError
 from attnc.execute import gpu_launch
 from attnc.ir.dtypes import BF16, F16, F32, F64, DType
-from attnc.op.arrays import View, allocator, dense_strides, is_gpu_tensor, is_torch, view_of
+from attnc.op.arrays import (
+    View,
+    allocator,
+    dense_strides,
+    is_gpu_tensor,
+    is_torch,
+    view_of,
+    wants_gradient,
+)
 from attnc.op.places import Place, where
 from attnc.runtime.launch import Launch
 
@@ -25,6 +33,11 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     `outs` and `lses` are lists with an array for each part, or arrays whose first axis is the
     part. Each result has value_dim last.
     """
+    given = [each if isinstance(each, list | tuple) else [each] for each in (outs, lses)]
+    if wants_gradient(*given[0], *given[1]):
+        from attnc.autograd import merge_parts
+
+        return merge_parts(merge, outs, lses)
     return merge_on(None, outs, lses)
 
 

@@ -21,7 +21,7 @@ from attnc.ir.dtypes import BOOL, I8, I32
 from attnc.ir.intervals import truth
 from attnc.ir.nodes import Axis, Value
 from attnc.op.attention_op import PAGE
-from attnc.op.formula import Formula, Term
+from attnc.op.formula import Term
 from attnc.op.schedule import Tiling
 
 # For each role that is summed over, the operand on the side of the rows and that of the keys.

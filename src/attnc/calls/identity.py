@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from attnc.calls.options import Options
-from attnc.op.arrays import fingerprint, is_torch, view_of
+from attnc.op.arrays import fingerprint, is_torch, view_of, wants_gradient
 from attnc.op.schedule import Schedule
 
 _PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
@@ -46,6 +46,8 @@ def _contents(name: str, value: Any) -> Hashable:
     if type(value) in (tuple, list) and _PLAIN.issuperset(types := tuple(map(type, value))):
         return tuple(value), types
     if name == "out" or not (type(value) is np.ndarray or is_torch(value)):
+        return _UNKNOWN
+    if wants_gradient(value):
         return _UNKNOWN
     view = view_of(name, value)
     if view.place:

@@ -70,7 +70,7 @@ def prepare(views: Mapping[str, View], options: Options, mods: Mods | None = Non
 
 def by_regime(call: Call) -> Iterator[Call]:
     """A packed call as up to three, each of which takes the sequences that suit one kernel."""
-    if TOKEN not in call.op.indirect:
+    if TOKEN not in call.op.indirect or call.op.backward:
         yield call
         return
     starts, group = call.tensors["q_starts"], call.sizes[GROUP]

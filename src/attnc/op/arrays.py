@@ -80,6 +80,14 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def wants_gradient(*arrays: object) -> bool:
+    """Whether torch would record an operation on these."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    return any(isinstance(array, torch.Tensor) and array.requires_grad for array in arrays)
+
+
 def element_type(name: str, dtype: Any) -> DType:
     """Our type for one of NumPy's or torch's."""
     if dtype not in _known_types:
@@ -118,8 +126,13 @@ def _torch_view(name: str, tensor: Any) -> View:
     place = place_of_tensor(name, tensor)
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise UnsupportedError(
-            f"{name} requires a gradient, and attnc has no backward pass; "
-            "call it under torch.no_grad(), or detach the tensor."
+            f"{name} requires a gradient, but only q, k, v, mask and sinks get one, and only from "
+            "attention and varlen_attention; use torch.no_grad(), or detach the tensor."
+        )
+    duals = sys.modules["torch"].autograd.forward_ad
+    if duals._current_level >= 0 and duals.unpack_dual(tensor).tangent is not None:
+        raise UnsupportedError(
+            f"{name} has a tangent, but attnc has no forward-mode derivatives; use backward()."
         )
     dtype = element_type(name, tensor.dtype)
     if tensor.is_neg():
@@ -145,6 +158,8 @@ def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
         return (array.shape, array.strides, array.dtype), array.ctypes.data
     torch = sys.modules.get("torch")
     if torch is None or type(array) is not torch.Tensor:
+        return None
+    if torch.autograd.forward_ad._current_level >= 0:  # it may have a tangent
         return None
     try:
         room = (

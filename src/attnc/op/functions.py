@@ -76,6 +76,11 @@ def where(condition: Any, input: Any, other: Any) -> Traced:
     return trace.add("select", a.kind, [as_kind(trace.lift(condition), "bool"), a, b])
 
 
+def _steered(value: Traced, guide: Traced) -> Traced:
+    """`value`, with the derivative of `guide`."""
+    return value.trace.add("steer", "float", [value, guide]) if value.kind == "float" else value
+
+
 def floor(x: Traced) -> Traced:
     return _floor(x) if x.kind == "float" else x
 
@@ -125,13 +130,16 @@ def power(base: Any, exponent: Any) -> Traced:
     odd = eq(mod(y, trace.const(2)), one)
     if x.kind == "float":
         size = exp2(mul(y, log2(absolute(x))))
+        smooth = where(both(lt(x, zero), odd), neg(size), size)
+        smooth = where(both(eq(x, zero), eq(y, one)), x, smooth)
         # Whole results must come out exactly, since a mod may compare or truncate them.
         whole = both(both(eq(floor(x), x), eq(floor(y), y)), lt(zero, y))
         size = where(whole, round_to_even(size), size)
         size = where(both(eq(absolute(x), one), eq(y, y)), one, size)  # even if y is infinite
         size = where(eq(y, trace.const(0.5)), sqrt(absolute(x)), size)
         negative = where(eq(floor(y), y), where(odd, neg(size), size), trace.const(math.nan))
-        return where(either(eq(y, zero), eq(x, one)), one, where(lt(x, zero), negative, size))
+        exact = where(either(eq(y, zero), eq(x, one)), one, where(lt(x, zero), negative, size))
+        return _steered(exact, smooth)
     result, square = one, x
     for bit in range(6):  # any larger power overflows
         result = where(both(y, trace.const(1 << bit)), mul(result, square), result)
@@ -349,7 +357,8 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "ones_like new_ones": _filler(1),
     "full_like new_tensor": full_like,
     "new_full": lambda x, size, fill_value, **options: full_like(x, fill_value, **options),
-    "positive clone detach contiguous squeeze": lambda x: x,
+    "detach": lambda x: _steered(x, x.trace.const(0.0)),
+    "positive clone contiguous squeeze": lambda x: x,
 }
 
 Traced.functions.update(_SPECIAL)

@@ -1,0 +1,176 @@
+"""The public calls on torch tensors that require gradients."""
+
+import numpy as np
+import pytest
+import torch
+from support.differentiate import assert_near, exact, formula
+from torch.autograd import forward_ad, gradcheck
+from torch.utils.checkpoint import checkpoint
+
+import attnc
+from attnc.autograd import attend, draw_dropout
+from attnc.calls.options import Options
+from attnc.gradients import Dropout
+
+
+def leaves(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(x, generator=generator).to(dtype).requires_grad_() for x in shapes]
+
+
+def qkv(dtype=torch.float32):
+    return leaves((2, 2, 20, 16), (2, 2, 30, 16), (2, 2, 30, 16), dtype=dtype)
+
+
+def found(**tensors):
+    return {name: x.grad for name, x in tensors.items()}
+
+
+def test_gradcheck_of_every_input_and_both_results():
+    def attention(q, k, v, mask, sinks):
+        options = Options(mask=mask, sinks=sinks, softcap=2.0, window=(3, 1), q_offset="end")
+        return attend(q, k, v, options._replace(return_lse=True), Dropout(0.3, 7))
+
+    shapes = (1, 4, 5, 3), (1, 2, 6, 3), (1, 2, 6, 2), (4, 1, 6), (4,)
+    assert gradcheck(attention, leaves(*shapes, dtype=torch.float64))
+
+
+@pytest.mark.thorough
+def test_gradcheck_of_packed_sequences():
+    def attention(q, k, v):
+        return attnc.varlen_attention(q, k, v, [0, 2, 2, 7], [0, 3, 4, 9], causal=True)
+
+    assert gradcheck(attention, leaves((7, 2, 3), (9, 1, 3), (9, 1, 2), dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_gradient_of_a_sum(dtype):
+    q, k, v = qkv(dtype)
+    attnc.attention(q, k, v).sum().backward()
+    rough = np.float32 if dtype is torch.float32 else str(dtype).removeprefix("torch.")
+    assert_near(found(q=q, k=k, v=v), exact(q, k, v, np.ones(q.shape)), rough)
+
+
+def test_only_the_sinks_and_only_through_the_lse():
+    q, k, v, sinks = *(x.detach() for x in qkv()), *leaves((2,))
+    attnc.attention(q, k.numpy(), v, sinks=sinks, return_lse=True)[1].sum().backward()
+    expected = exact(q, k, v, np.zeros(q.shape), np.ones(q.shape[:-1]), sinks=sinks)
+    assert_near(found(sinks=sinks), {"sinks": expected["sinks"]}, np.float32)
+
+
+FUNCTIONS = {
+    "arithmetic": lambda s, key: s * s / (2 + s.abs()) - (-s) + s % 0.7 + s.floor(),
+    "exponentials": lambda s, key: (s / 4).exp() + (s / 4).exp2() + s.tanh() + (s * 200).sigmoid(),
+    "logarithms": lambda s, key: (1 + s * s).log() + (2 + s * s).log2() + s.relu().sqrt(),
+    "powers": lambda s, key: s**3 / 50 + s.abs() ** 1.5 / 9 + 1.1**s + s**1,
+    "choices": lambda s, key: torch.where(key % 3 == 0, s.clamp(-0.7, 1.2), s.maximum(s / 3)),
+    "detached": lambda s, key: s * s.detach().tanh() + s.float().double(),
+    "series": lambda s, key: s.sin() + s.cos() + (s / 9).expm1() + (s * s).log1p(),
+    "hiding": lambda s, key: torch.where(key % 2 == 0, s, -torch.inf),
+    "constant": lambda s, key: key / 7 + 0 * s.sign(),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("powers", "detached") else pytest.param(x, marks=pytest.mark.thorough)
+        for x in FUNCTIONS
+    ],
+)
+def test_derivatives_of_functions(name):
+    """Whole numbers are among the scores, since powers treat those apart."""
+    q, k, v = leaves((1, 6, 1), (1, 9, 1), (1, 9, 2), dtype=torch.float64)
+    with torch.no_grad():
+        q[0, 0], k[0, :4, 0] = 1, torch.tensor([1, -1, 2, -3])
+    options = {"score_mod": lambda s, b, h, p, key: FUNCTIONS[name](s, key)}
+    ours = torch.autograd.grad(attnc.attention(q, k, v, **options).square().sum(), (q, k, v))
+    theirs = torch.autograd.grad(formula(q, k, v, **options)[0].square().sum(), (q, k, v))
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-7)
+
+
+def test_what_changes_after_the_forward_pass_does_not_reach_the_backward_pass():
+    q, k, v = qkv()
+    lengths, table, factor = torch.tensor([9, 25]), np.linspace(0.5, 2, 30), [1.5]
+
+    def mod(score, b, h, p, key):
+        return score * factor[0] * attnc.table(table)[key]
+
+    out = attnc.attention(q, k, v, kv_lengths=lengths, score_mod=mod)
+    weights = torch.tensor(1.5 * table)
+    options = {"kv_lengths": [9, 25], "score_mod": lambda s, b, h, p, key: s * weights[key]}
+    lengths[:], table[:], factor[0] = 3, 0, 9.0
+    out.sum().backward()
+    assert_near(found(q=q, k=k, v=v), exact(q, k, v, np.ones(q.shape), **options), np.float32)
+
+
+def test_a_tensor_that_is_changed_in_place_is_noticed():
+    q, k, v = qkv()
+    out = attnc.attention(q, k, v)
+    with torch.no_grad():
+        k += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_checkpointing_replays_dropout():
+    def loss(q, k, v):
+        return attend(q, k, v, Options(), draw_dropout(0.5)).square().sum()
+
+    inputs, gradients = qkv(), []
+    for run in (loss, lambda *xs: checkpoint(loss, *xs, use_reentrant=False)):
+        torch.manual_seed(3)
+        gradients.append(torch.autograd.grad(run(*inputs), inputs))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_merged_parts_have_the_gradients_of_the_whole():
+    q, k, v = qkv()
+    parts = [
+        attnc.attention(q, k[:, :, keys], v[:, :, keys], return_lse=True)
+        for keys in (slice(11), slice(0), slice(11, None))
+    ]
+    out, lse = attnc.merge([x for x, _ in parts], torch.stack([x for _, x in parts]))
+    d_out, d_lse = leaves(out.shape, lse.shape)
+    torch.autograd.backward([out, lse], [d_out, d_lse])
+    assert_near(found(q=q, k=k, v=v), exact(q, k, v, d_out, d_lse), np.float32)
+
+
+def test_gradcheck_of_merge():
+    assert gradcheck(attnc.merge, leaves((3, 4, 2), (3, 4), dtype=torch.float64))
+
+
+@pytest.mark.parametrize(
+    "function", [attnc.attention, lambda q, k, v: attnc.merge(k, v[..., 0])[0]]
+)
+def test_second_derivatives_are_refused(function):
+    q, k, v = qkv()
+    (d_k,) = torch.autograd.grad(function(q, k, v).sum(), k, create_graph=True)
+    with pytest.raises(attnc.UnsupportedError, match="second derivatives"):
+        d_k.square().sum().backward()
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_forward_mode_is_refused(requires_grad):
+    q, k, v = (x.requires_grad_(requires_grad) for x in qkv())
+    attnc.attention(q, k, v)
+    with forward_ad.dual_level(), pytest.raises(attnc.UnsupportedError, match="forward-mode"):
+        attnc.attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
+
+
+def test_no_gradient_goes_missing():
+    q, k, v, learned = *qkv(), *leaves((2,))
+    calls = {
+        "captures requires a gradient": {"score_mod": lambda s, b, h, p, key: s * learned[h]},
+        "scale requires a gradient": {"scale": learned[0]},
+        "written into `out`": {"out": torch.empty_like(q)},
+    }
+    for message, options in calls.items():
+        with pytest.raises(attnc.UnsupportedError, match=message):
+            attnc.attention(q, k, v, **options)
+    with pytest.raises(attnc.UnsupportedError, match="paged_attention has no backward"):
+        attnc.paged_attention(q, k, v, [[0], [1]], [30, 30])
+    with pytest.raises(attnc.UnsupportedError, match="too coarse"):
+        attnc.attention(q, k.to(torch.float8_e5m2), v)
+    with pytest.raises(attnc.UnsupportedError, match="requires a gradient"):
+        attnc.compile(attnc.describe(q.detach(), k.detach(), v.detach()))(q, k, v)
