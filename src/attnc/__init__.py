@@ -14,6 +14,7 @@ from attnc.merging import merge
 from attnc.op.schedule import Schedule
 from attnc.op.tracing import table
 from attnc.runtime.cores import set_num_threads
+from attnc.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "reference",
     "set_num_threads",
     "table",
+    "tune",
     "varlen_attention",
 ]
 

@@ -105,6 +105,11 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     return (out, lse) if call.op.lse else out
 
 
+def forget_calls() -> None:
+    """So that the next of each looks for its kernel again."""
+    _recent.clear()
+
+
 def _require(**arrays: Any) -> None:
     for name, array in arrays.items():
         if array is None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from attnc.emit.abi import ENTRY, Signature, gpu_signature
 from attnc.emit.launch_plan import LaunchPlan
 from attnc.emit.machine_code import llvm_lock, object_code
-from attnc.errors import InputError, UnsupportedError
+from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.ir.dtypes import F64, DType
 from attnc.ir.nodes import Program
 from attnc.lazy import lazy_property
@@ -24,6 +24,7 @@ from attnc.runtime import cache
 from attnc.runtime.jit import Executable, check_runs_here
 from attnc.targets.cpu import Cpu
 from attnc.targets.gpu import Gpu
+from attnc.tuned import Slot, Unreadable
 
 if TYPE_CHECKING:  # the compiler proper is imported only when the cache misses
     from attnc.choice import Choice
@@ -79,6 +80,32 @@ def _recalled(choose: Callable[[], Choice]) -> Choice:
 def compiled_op(
     op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: int
 ) -> Compiled:
+    """With the schedule that tuning stored for this request, if it did."""
+    slot, fault = Slot(op, schedule, target, limit_bytes), None
+    try:
+        if stored := slot.read():
+            compiled = compiled_exactly(op, stored.schedule, target, limit_bytes)
+            origin = f"measured at {stored.sizes} and stored in {slot.path.name}"
+            return _noted(compiled, f"The schedule is a tuned one, {origin}.", tuned=True)
+    except Unreadable as error:
+        fault = str(error)
+    except ScheduleError:
+        fault = "no longer fits; tune again to replace it"
+    compiled = compiled_exactly(op, schedule, target, limit_bytes)
+    if fault is None:
+        return compiled
+    _log.warning("The tuned schedule in %s is not used, since it %s.", slot.path, fault)
+    return _noted(compiled, f"The tuned schedule in {slot.path.name} is not used: it {fault}.")
+
+
+def _noted(compiled: Compiled, note: str, *, tuned: bool = False) -> Compiled:
+    notes = [note, *compiled.report["notes"]]
+    return replace(compiled, report=compiled.report | {"tuned": tuned, "notes": notes})
+
+
+def compiled_exactly(
+    op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: int
+) -> Compiled:
     request = Request(schedule, target, limit_bytes)
     _check_type(op.q.dtype, target)
 
@@ -91,6 +118,7 @@ def compiled_op(
         tiling, _, notes = _recalled(choose)
         return {
             "schedule": asdict(tiling.schedule),
+            "tuned": False,
             "memory_limit_bytes": limit_bytes,
             "score_repeats": max(1, -(-op.value_dim // tiling.value_tile)) if tiling.fused else 1,
             "notes": notes,
@@ -102,11 +130,11 @@ def compiled_op(
     return replace(compiled, request=request)
 
 
-def compiled_as(entry: str, op: AttentionOp, request: Request) -> Compiled:
+def compiled_as(entry: str, usual: Compiled) -> Compiled:
     """The same code under another symbol. A GPU's code is never linked, so it keeps its own."""
     from attnc.emit.cpu_module import cpu_module
 
-    usual, target = compiled_op(op, *request), request.target
+    target = usual.target
     if isinstance(target, Gpu):
         return usual
     return replace(

@@ -142,7 +142,7 @@ class Description:
         arrays = {name: values[node] for name, node in wiring.operands.items()}
         scale = {"scale": float(arrays["scale"])} if "scale" in arrays else {}
         views = {
-            name: view_of(name, _laid_out(arrays[name], operand))
+            name: view_of(name, laid_out(arrays[name], operand))
             for name, operand in self.op.operands.items()
             if name in arrays
         }
@@ -192,7 +192,7 @@ def _positional(wiring: Wiring, arguments: list[Any], run_time: dict[str, Any]) 
     return [each.checked(value) for each, value in zip(wiring.arguments, arguments, strict=True)]
 
 
-def _laid_out(array: Array, operand: Operand) -> Array:
+def laid_out(array: Array, operand: Operand) -> Array:
     """The array itself, unless it lacks the unit stride that was compiled in."""
     if operand.unit_dim is None or (dim := operand.unit_dim - len(operand.dims)) < -array.ndim:
         return array

@@ -14,6 +14,7 @@ from attnc.compiled import Compiled, compiled_op
 from attnc.devices.host_arrays import HostLaunch
 from attnc.devices.launcher import Job
 from attnc.errors import DeviceError
+from attnc.headroom import check_scores_fit
 from attnc.op.arrays import View, allocator, dense_strides, is_torch
 from attnc.op.call import Call
 from attnc.op.places import Place
@@ -62,6 +63,8 @@ def ready_for(call: Call, options: Options) -> Ready:
     target, schedule = devices.resolve(options.target, place), checked_schedule(options.schedule)
     if place or isinstance(target, Gpu):  # before a compile that may take seconds
         check_runs(target, place, emulate=emulate)
+    if schedule.fused is False:
+        check_scores_fit(call.op, call.sizes, schedule.query_tile, target)
     limit = target.memory_limit_bytes
     parts = [(part, compiled_op(part.op, schedule, target, limit)) for part in by_regime(call)]
     return Ready(call, parts, emulate=emulate)

@@ -21,6 +21,7 @@ from attnc.compiled import Compiled, Request, compiled_as, compiled_op
 from attnc.description import Description
 from attnc.errors import InputError, ScheduleError, UnsupportedError
 from attnc.execute import Ready
+from attnc.headroom import check_scores_fit
 from attnc.op.arrays import fingerprint, is_torch
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
@@ -73,12 +74,12 @@ class _Default(str):
     """It gives way to a target that `describe` was given."""
 
 
-_HOST = _Default("host")
+HOST = _Default("host")
 
 
 def compile(
     op: Description,
-    target: str = _HOST,
+    target: str = HOST,
     schedule: Schedule | None = None,
     memory_limit: int | None = None,
     static: bool = False,
@@ -90,7 +91,7 @@ def compile(
             f"op is a {type(op).__name__}; pass what attnc.describe() returns, "
             "or one of the ops from attnc.read_mlir()."
         )
-    named = target if target is not _HOST or op.options.target is None else op.options.target
+    named = target if target is not HOST or op.options.target is None else op.options.target
     emulate = flag("emulate", emulate) or isinstance(named, devices.Emulated)
     # An emulated kernel must not hang on which adapter happens to be there.
     machine = find_target(named) if emulate and isinstance(named, str) else devices.resolve(named)
@@ -104,6 +105,8 @@ def compile(
     op = op.with_static_lengths() if flag("static", static) else op
     given = op.options.schedule if schedule is None else schedule
     request = Request(checked_schedule(given), machine, operator.index(limit))
+    if request.schedule.fused is False and not emulate:
+        check_scores_fit(op.op, op.sizes, request.schedule.query_tile, machine)
     notes: list[str] = []
     if op.advice and given is None:
         request, notes = _advised(op, request)
@@ -215,7 +218,7 @@ class Kernel:
         compiled = self._compiled
         if self._request:  # a symbol of its own lets one program link several kernels
             symbol = f"attnc_{identifier(folder.absolute().name)}"
-            compiled = compiled_as(symbol, self._description.op, self._request)
+            compiled = compiled_as(symbol, compiled)
         return files_of(self._description, compiled)
 
     def _ready(self, call: Call) -> Ready:
@@ -227,6 +230,9 @@ class Kernel:
                 "This saved kernel takes lengths, offsets, starts and page tables in host memory; "
                 "pass them there, or describe the op with GPU tensors and save it again."
             )
+        if (schedule := compiled.report["schedule"])["fused"] is False:
+            tile = self._request.schedule.query_tile if self._request else schedule["query_tile"]
+            check_scores_fit(call.op, call.sizes, tile, compiled.target)
         return Ready(call, [(call, compiled)], emulate=self._emulates)
 
     def _timed(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from attnc import backward_candidates, candidates
 from attnc.algorithm.programs import program_of
@@ -25,7 +25,7 @@ def search(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: 
     if isinstance(target, Gpu):
         from attnc import gpu_search
 
-        return gpu_search.search(op, schedule, target, limit_bytes)
+        return gpu_search.search(op, _with_own_splits(op, schedule, target), target, limit_bytes)
     if schedule.subgroups not in (None, 1, (1, 1, 1)):
         raise ScheduleError(
             f"subgroups={schedule.subgroups} means nothing on a CPU; leave it as None."
@@ -54,11 +54,36 @@ def ranking(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu) -> dict[tupl
     return costs
 
 
+def _is_complete(schedule: Schedule) -> bool:
+    """Such a schedule, as reports and tuning give, stands for the kernel that it came from.
+
+    That matters because the compiler's own tiles of rows and parts of keys adapt to the lengths.
+    """
+    return None not in (*astuple(schedule)[:5], schedule.fused)
+
+
+def _with_own_splits(op: AttentionOp, schedule: Schedule, target: Gpu) -> Schedule:
+    from attnc import gpu_candidates
+
+    opened = replace(schedule, key_splits=None)
+    own = gpu_candidates.ranked(op, opened, target) if _is_complete(schedule) else []
+    return opened if own and own[0].tiling.key_splits == schedule.key_splits else schedule
+
+
 def _ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
     if op.backward:
         return backward_candidates.ranked(op, schedule, target)
-    fused = schedule.fused is not False
-    return [replace(tiling, fused=fused) for tiling in candidates.ranked(op, schedule, target)]
+
+    def ranked(wanted: Schedule) -> list[Tiling]:
+        fused = schedule.fused is not False
+        return [replace(tiling, fused=fused) for tiling in candidates.ranked(op, wanted, target)]
+
+    if _is_complete(schedule):
+        for fields in (("query_tile", "key_splits"), ("key_splits",), ("query_tile",)):
+            opened = replace(schedule, **dict.fromkeys(fields))
+            if same := [tiling for tiling in ranked(opened) if tiling.schedule == schedule]:
+                return same
+    return ranked(schedule)
 
 
 def _first_that_fits(

@@ -19,8 +19,10 @@ from attnc.cli import bench as timing
 from attnc.cli.check import against_expected
 from attnc.cli.explain import headline, show_page, stage_text
 from attnc.cli.source import Job, Settings, jobs, only_job, saved_files
+from attnc.cli.sweep import sweep
 from attnc.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor
 from attnc.cli.terminal import duration, emit, show, show_table, tell
+from attnc.cli.tune import tune_and_show
 from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import F32
 from attnc.kernel import Kernel
@@ -28,6 +30,7 @@ from attnc.op.arrays import element_type
 from attnc.pipeline import STAGES
 from attnc.runtime.jit import check_runs_here
 from attnc.targets import CPU_NAMES, find_target
+from attnc.tuning import BUDGET_SECONDS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -252,6 +255,22 @@ def bench(
             timing.show_figures(kernel, records[-1])
     if as_json:
         emit(json.dumps(records, indent=2))
+
+
+@_command
+def tune(
+    settings: Settings,
+    budget: Annotated[
+        float, typer.Option("--budget", help="Time for each op.", metavar="SECONDS")
+    ] = BUDGET_SECONDS,
+) -> None:
+    """Search by measurement for each op's best schedule, and store it for later calls."""
+    matched = [tune_and_show(_compiled(job), budget) for job in jobs(settings)]
+    if not all(matched):
+        raise typer.Exit(1)
+
+
+app.command()(sweep)
 
 
 @app.command()

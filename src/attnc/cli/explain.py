@@ -10,7 +10,7 @@ from attnc.cli.terminal import show, show_table
 from attnc.description import Description
 from attnc.errors import InputError
 from attnc.kernel import Kernel
-from attnc.search import ranking, search
+from attnc.search import ranking
 from attnc.spelling import spelled
 
 _ROLES = {
@@ -38,9 +38,9 @@ def headline(kernel: Kernel) -> str:
 
 
 def stage_text(kernel: Kernel, stage: str) -> str:
-    if kernel._request is None:
+    if kernel._compiled.lower is None:
         raise InputError("A saved kernel holds only machine code; give --stage its source.")
-    return search(kernel._description.op, *kernel._request).lowering.text(stage)
+    return kernel._compiled.lower().text(stage)
 
 
 def show_page(kernel: Kernel) -> None:
@@ -56,7 +56,10 @@ def show_page(kernel: Kernel) -> None:
     show_table(_schedule(kernel), ["field", "value", "set by", ""], right=[1])
     repeats = report["score_repeats"]
     show(f"  Each score is computed {'once' if repeats == 1 else f'{repeats} times'}.")
-    if kernel._request:
+    if report.get("tuned"):
+        _heading("Why it won")
+        show("  Tuning measured it as the fastest, and stored it. The notes say where.")
+    elif kernel._request:
         _heading("Why it won")
         show("  The first that fits, of the candidates ranked by estimated time per score.")
         headings = ["query_tile", "key_tile", "head_tile", "value_tile", "time", ""]
@@ -106,7 +109,8 @@ def _schedule(kernel: Kernel) -> Iterator[list[object]]:
     for name, meaning in _FIELDS.items():
         asked = getattr(request.schedule, name) if request else None
         from_file = advice and not advice.for_gpu and getattr(advice.schedule, name) == asked
-        origin = "the search" if asked is None else "the file" if from_file else "--schedule"
+        chooser = "tuning" if kernel.report.get("tuned") else "the search"
+        origin = chooser if asked is None else "the file" if from_file else "--schedule"
         yield [name, kernel.report["schedule"][name], origin if request else "saved", meaning]
 
 

@@ -49,7 +49,7 @@ class Job:
 
     def compile(self, *, emulate: bool = False) -> Kernel:
         given = self.settings
-        schedule = None if given.schedule is None else _schedule(given.schedule)
+        schedule = None if given.schedule is None else parse_schedule(given.schedule)
         if self.loaded and not emulate:
             return self.loaded
         target = given.target or "host"
@@ -223,7 +223,7 @@ def _count(flag: str, name: str, text: str) -> int:
     return int(text)
 
 
-def _schedule(text: str) -> Schedule:
+def parse_schedule(text: str) -> Schedule:
     values: dict[str, Any] = {}
     for name, value in _pairs("--schedule", text, [x.name for x in fields(Schedule)]).items():
         if name == "fused":

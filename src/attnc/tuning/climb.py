@@ -1,0 +1,149 @@
+"""The search: start from the compiler's choice, and move to any neighbour that measures faster.
+
+A machine's speed drifts, so no time is compared with an earlier one: a rival takes turns with the
+best so far. The luckiest of many looks better than it is, so at the end the winner meets the
+compiler's choice again, and only that meeting counts.
+"""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from attnc.compiled import compiled_exactly
+from attnc.errors import Error, ScheduleError
+from attnc.kernel import Kernel
+from attnc.op.schedule import Schedule
+from attnc.runtime.timing import speedup
+from attnc.search import search
+from attnc.tuning.bench import Bench
+from attnc.tuning.neighbours import Neighbours
+
+_LEAST_GAIN = 1.02
+# After each round a rival must be at least this fast, against the best, to get another.
+_HURDLES = (0.8, 0.93, 0.99, 1.0, 1.0, 1.01, _LEAST_GAIN)
+_FINAL_ROUNDS = 11
+_FEWEST_FINAL_ROUNDS = 3
+_FINAL_SHARE = 0.3  # the most of the budget that is kept back for them
+
+_log = logging.getLogger("attnc")
+
+
+class Mismatch(Error):
+    """A kernel's result is not the reference's."""
+
+
+class Trial(NamedTuple):
+    schedule: Schedule
+    speedup: float | None  # over the best before it; None if its result was wrong
+    leads: bool
+
+
+class Outcome(NamedTuple):
+    schedule: Schedule
+    default: Schedule
+    seconds: float
+    speedup: float  # over the default, measured afresh
+    trials: list[Trial]
+    settled: bool  # whether no neighbour of the best was left untried
+
+
+def schedule_of(kernel: Kernel) -> Schedule:
+    return Schedule(**kernel.report["schedule"])
+
+
+class Climb:
+    def __init__(self, like: Kernel, watch: Callable[[Trial], object] = lambda _: None) -> None:
+        """`like` gives the op, the target, the memory limit and the fields that are fixed."""
+        assert like._request is not None
+        self._described, self._request, self._watch = like._description, like._request, watch
+        self._op, (self._fixed, self._target, self._limit_bytes) = (
+            like._description.op,
+            like._request,
+        )
+        self._bench = Bench(self._described)
+        self._trials: list[Trial] = []
+        self._best = self._default = self._compile(self._fixed)
+        self._seen = {schedule_of(self._default)}
+
+    def run(self, budget_seconds: float, hint: Schedule | None = None) -> Outcome:
+        """However small the budget, one rival is measured: `hint`, if there is one."""
+        deadline = time.perf_counter() + budget_seconds
+        passed, text = self._bench.check(self._default)
+        if not passed:
+            raise Mismatch(
+                f"On random inputs the untuned kernel does not match the reference: {text}. "
+                "If the scale is large, tune with a smaller one; it is not compiled in."
+            )
+        round_seconds = 2 * max(self._bench.seconds(self._default), 0.02)
+        kept_back = min(_FINAL_ROUNDS * round_seconds, _FINAL_SHARE * budget_seconds)
+        settled = True
+        for schedule in self._rivals(hint):
+            if self._trials and time.perf_counter() + 2 * round_seconds > deadline - kept_back:
+                settled = False
+                break
+            self._try(schedule, deadline - kept_back)
+        return self._final(deadline, settled)
+
+    def _rivals(self, hint: Schedule | None) -> Iterator[Schedule]:
+        """Complete schedules that fit, each once. The order follows the best as it changes."""
+        neighbours = Neighbours(self._op, self._fixed, self._target)
+        asked: set[Schedule] = set()
+        while True:
+            near = [*([hint] if hint else []), *neighbours.of(schedule_of(self._best))]
+            if (wanted := next((x for x in near if x not in asked), None)) is None:
+                return
+            asked.add(wanted)
+            try:
+                schedule = search(self._op, wanted, self._target, self._limit_bytes).tiling.schedule
+            except ScheduleError:
+                continue
+            if schedule not in self._seen:
+                self._seen.add(schedule)
+                yield schedule
+
+    def _compile(self, schedule: Schedule) -> Kernel:
+        request = self._request._replace(schedule=schedule)
+        return Kernel(self._described, compiled_exactly(self._op, *request), request)
+
+    def _try(self, schedule: Schedule, deadline: float) -> None:
+        rival = self._compile(schedule)
+        passed, text = self._bench.check(rival)
+        gain = self._duel(rival, deadline) if passed else None
+        if gain is None:
+            _log.warning("%s gave a wrong result, and was dropped: %s", schedule, text)
+        elif gain >= _LEAST_GAIN:
+            self._best = rival
+        self._trials.append(Trial(schedule, gain, self._best is rival))
+        self._watch(self._trials[-1])
+
+    def _duel(self, rival: Kernel, deadline: float) -> float:
+        rounds = self._rounds(rival, self._best)
+        for hurdle, (gain, _) in zip(_HURDLES, rounds, strict=False):
+            if gain < hurdle or time.perf_counter() > deadline:
+                break
+        return gain
+
+    def _rounds(self, ours: Kernel, theirs: Kernel) -> Iterator[tuple[float, float]]:
+        """After each round, our speedup so far and their time. They take turns to go first."""
+        samples: dict[Kernel, list[float]] = {ours: [], theirs: []}
+        while True:
+            for kernel in [ours, theirs][:: -1 if len(samples[ours]) % 2 else 1]:
+                samples[kernel].append(self._bench.seconds(kernel))
+            yield speedup(samples[ours], samples[theirs]), statistics.median(samples[theirs])
+
+    def _final(self, deadline: float, settled: bool) -> Outcome:
+        gain, default = 1.0, schedule_of(self._default)
+        if self._best is self._default:
+            seconds = self._bench.seconds(self._default)
+        else:
+            for done, figures in enumerate(self._rounds(self._best, self._default), 1):
+                gain, seconds = figures
+                is_late = done >= _FEWEST_FINAL_ROUNDS and time.perf_counter() > deadline
+                if is_late or done == _FINAL_ROUNDS:
+                    break
+        schedule, gain = (schedule_of(self._best), gain) if gain >= _LEAST_GAIN else (default, 1.0)
+        return Outcome(schedule, default, seconds / gain, gain, self._trials, settled)
