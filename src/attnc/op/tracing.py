@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import linecache
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attnc.errors import Error, InputError
-from attnc.op.arrays import LISTS, from_list, view_of
+from attnc.op.arrays import LISTS, View, from_list, view_of
 from attnc.op.formula import Formula
 from attnc.op.functions import as_kind
-from attnc.op.traced import Table, Trace, Untraceable
+from attnc.op.traced import Table, Trace, Traced, Untraceable
 
 _LIBRARIES = ("attnc", "numpy", "torch")
+_COORDINATES = ("b", "h", "p", "key")
 
 
 def table(array: Any) -> Table:
@@ -31,7 +32,7 @@ def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
     if not callable(mod):
         raise InputError(f"{name} is a {type(mod).__name__}; pass a function.")
     score = [trace.add("score", "float")] if name == "score_mod" else []
-    coordinates = [trace.add("coordinate", "int", detail=x) for x in ("b", "h", "p", "key")]
+    coordinates = [trace.add("coordinate", "int", detail=x) for x in _COORDINATES]
     try:
         returned = mod(*score, *coordinates)
         if returned is None:
@@ -44,6 +45,31 @@ def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
     except Exception as error:
         raise _located(name, mod, error) from error
     return trace.formula(as_kind(result, "float") if score else result)
+
+
+def replayed(
+    formula: Formula, numbers: Mapping[str, float], tables: Sequence[View]
+) -> Callable[..., Traced]:
+    """A mod that does what a traced one did, whatever has since become of its variables."""
+
+    def mod(*arguments: Traced) -> Traced:
+        trace, values = arguments[0].trace, list[Traced]()
+        for term in formula:
+            inputs = [values[position] for position in term.inputs]
+            match term.name:
+                case "score":
+                    values.append(arguments[0])
+                case "coordinate":
+                    values.append(arguments[-4:][_COORDINATES.index(str(term.detail))])
+                case "number" | "wide":
+                    values.append(trace.lift(numbers[str(term.detail)]))
+                case "lookup":
+                    values.append(trace.look_up(tables[int(term.detail or 0)], inputs))
+                case _:
+                    values.append(trace.add(term.name, term.kind, inputs, term.detail))
+        return values[-1]
+
+    return mod
 
 
 def _located(name: str, mod: Callable[..., Any], error: Exception) -> Error:

@@ -1,0 +1,54 @@
+"""For the tests of the PyTorch front ends: tensors, the plain formula, and proof that we ran."""
+
+import contextlib
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from attnc.runtime.launch import Launch
+
+
+def tensors(*shapes, dtype=torch.float32, grad=False, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    made = [torch.randn(shape, generator=random).to(dtype) for shape in shapes]
+    return [x.requires_grad_(grad) for x in made]
+
+
+def formula(q, k, v, visible=None, change=None, sinks=None):
+    """(out, lse) in float64, differentiable. `change` is applied to the scaled scores."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).double() for x in (k, v))
+    scores = q.double() @ k.mT / math.sqrt(q.shape[-1])
+    scores = change(scores) if change else scores
+    scores = scores if visible is None else scores.masked_fill(~visible, -math.inf)
+    extra = torch.tensor(-1e300, dtype=torch.float64) if sinks is None else sinks[:, None, None]
+    logits = torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1)
+    lse = logits.logsumexp(-1)
+    return logits.softmax(-1)[..., :-1] @ v, lse.masked_fill(lse < -1e299, -math.inf)
+
+
+def gradients_of(results, inputs):
+    """Of a fixed random mixture of the results, so that every element counts."""
+    results = results if isinstance(results, tuple) else (results,)
+    weights = tensors(*(x.shape for x in results), seed=1)
+    loss = sum((x.nan_to_num(neginf=0) * w).sum() for x, w in zip(results, weights, strict=True))
+    return torch.autograd.grad(loss, inputs)
+
+
+def assert_close(got, expected, tolerance=2e-5):
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+@contextlib.contextmanager
+def our_kernels():
+    """Counts the kernels that attnc launches in the block, and fails if there were none."""
+    seen, run = SimpleNamespace(count=0), Launch.run
+
+    def counting(*arguments, **keywords):
+        seen.count += 1
+        return run(*arguments, **keywords)
+
+    with mock.patch.object(Launch, "run", counting):
+        yield seen
+    assert seen.count, "no kernel of attnc ran"

@@ -1,0 +1,114 @@
+"""One rank of `test_context_parallel.py`. Each makes the whole problem, to check its slice."""
+
+import datetime
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import attnc
+from attnc.torch import context_parallel_attention
+from support.in_torch import assert_close, formula, tensors
+
+
+def main(rank, size, store_path):
+    torch.set_num_threads(1)
+    limit = datetime.timedelta(minutes=5)
+    dist.init_process_group("gloo", f"file://{store_path}", limit, size, rank)
+    lengths = {2: [45, 25], 3: [19, 30, 21]}[size]
+    compare(lengths)
+    compare(lengths, causal=True)
+    compare([0, 70] if size == 2 else [40, 0, 30], causal=True)
+    if size == 3:
+        compare_options(lengths)
+        pair = dist.new_group([0, 2])
+        if rank != 1:
+            compare([45, 25], pair, causal=True)
+    check_errors(rank)
+    check_memory(rank, size)
+    dist.destroy_process_group()
+
+
+def compare(lengths, group=None, causal=False):
+    visible = torch.ones(70, 70, dtype=torch.bool).tril() if causal else None
+    agree(
+        lengths,
+        group,
+        lambda q, k, v, *_: context_parallel_attention(
+            q, k, v, group, causal=causal, return_lse=True
+        ),
+        lambda q, k, v, *_: formula(q, k, v, visible),
+    )
+
+
+def compare_options(lengths):
+    row, key = torch.arange(70)[:, None], torch.arange(70)
+    valid = torch.tensor([70, 33])
+    visible = (key >= row - 25) & (key < valid[:, None, None, None]) & (key % 7 != 3)
+
+    def ours(q, k, v, mask, sinks):
+        slope = 0.02
+        result = context_parallel_attention(
+            *(q, k, v),
+            mask=mask,
+            sinks=sinks,
+            window=(25, None),
+            kv_lengths=valid,
+            mask_mod=lambda b, h, p, key: key % 7 != 3,
+            score_mod=lambda score, b, h, p, key: score * (1 + slope * p),
+            return_lse=True,
+        )
+        slope = math.nan  # the backward pass must use what the forward pass saw
+        return result
+
+    def exact(q, k, v, mask, sinks):
+        return formula(q, k, v, visible, lambda x: x * (1 + 0.02 * row) + mask, sinks.double())
+
+    agree(lengths, None, ours, exact)
+
+
+def agree(lengths, group, ours, exact):
+    rank = dist.get_rank(group)
+
+    def own(x):
+        return x.split(lengths, 2)[rank]
+
+    shapes = (2, 4, 70, 16), (2, 2, 70, 16), (2, 2, 70, 16), (1, 1, 70, 70), (4,)
+    whole = tensors(*shapes, grad=True)
+    parts = [x.detach().requires_grad_() for x in (*map(own, whole[:4]), whole[4])]
+    expected, found = exact(*whole), ours(*parts)
+    assert_close(found, tuple(map(own, expected)))
+    weights = tensors(*(x.shape for x in expected), seed=1)
+    torch.autograd.backward(expected, weights)
+    torch.autograd.backward(found, list(map(own, weights)))
+    for part, x in zip(parts[:4], whole[:4], strict=True):
+        assert_close(part.grad, None if x.grad is None else own(x.grad), 1e-4)
+    if whole[4].grad is not None:  # each rank has the share of its own queries
+        dist.all_reduce(parts[4].grad)
+        assert_close(parts[4].grad, whole[4].grad, 1e-4)
+
+
+def check_errors(rank):
+    """A mistake on one rank raises on all, and leaves the group usable."""
+    q, wide = tensors((2, 4, 20, 16), (2, 4, 20, 32))
+    with pytest.raises(attnc.InputError, match="differ in v's type and shape"):
+        context_parallel_attention(q, q, wide if rank else q)
+    with pytest.raises(attnc.InputError, match="softcap"):
+        context_parallel_attention(q, q, q, softcap=-1.0 if rank else 1.0)
+    with pytest.raises(attnc.InputError, match="differ in whether gradients"):
+        context_parallel_attention(q.clone().requires_grad_(rank == 0), q, q)
+    with pytest.raises(attnc.UnsupportedError, match="gradient"):
+        slopes = torch.ones(4, requires_grad=True)
+        context_parallel_attention(q, q, q, score_mod=lambda x, b, h, *_: x * slopes[h])
+
+
+def check_memory(rank, size):
+    """No tensor is larger than a slice, and only a few slices are alive at once."""
+    q, k, v = tensors((2, 4, 512, 16), *[(2, 2, 512, 16)] * 2, grad=True, seed=rank)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        context_parallel_attention(q, k, v, causal=True).sum().backward()
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    changes = torch.tensor([x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())])
+    assert changes.max() == q.nbytes
+    assert changes.cumsum(0).max() <= 11 * q.nbytes, changes.cumsum(0).max() / q.nbytes
