@@ -115,7 +115,7 @@ MMA_SYNC = Matrix(
     Fragment(_QUADS, ((0, 1), (8, 0))),
 )
 
-_CDNA = Gpu("gfx942", "amd", 64, 65_536, 512, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
+_CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
 _AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC)
 GPUS = {
