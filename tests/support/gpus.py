@@ -1,0 +1,40 @@
+"""The GPU targets that tests go through, and their lowerings."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from attnc.calls.prepare import by_regime
+from attnc.execute import scalars_of
+from attnc.op.arrays import view_of
+from attnc.runtime.emulator import emulate
+from attnc.search import search
+from attnc.targets.gpu import GPUS
+from support.running import _prepared
+
+ALL = GPUS | {
+    "vulkan with subgroups and f16": replace(
+        GPUS["vulkan"], lanes=8, converts_f16=True, memory_limit_bytes=32_768
+    )
+}
+# The others differ from one of these only in their name and their amount of shared memory.
+DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90")]
+
+
+class Lowered:
+    """A call's kernels, to look at or to run in the emulator, as they are or changed."""
+
+    def __init__(self, target, q, k, v, memory_limit=None, **options):
+        gpu = ALL[target] if isinstance(target, str) else target
+        call, schedule = _prepared(q, k, v, options)
+        (self._call,) = by_regime(call)
+        limit = memory_limit or gpu.memory_limit_bytes
+        self.tiling, self.lowering, self.notes = search(self._call.op, schedule, gpu, limit)
+
+    def run(self, program=None, target=None, banks=None):
+        call = self._call
+        out = np.full(call.shape("out"), np.nan, call.op.out.dtype.numpy)
+        tensors = call.tensors | {"out": view_of("out", out)}
+        program, target = program or self.lowering.lane, target or self.lowering.target
+        emulate(program, target, tensors, scalars_of(call), banks=banks)
+        return out
