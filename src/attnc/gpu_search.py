@@ -12,7 +12,7 @@ from attnc import gpu_candidates
 from attnc.algorithm.programs import program_of
 from attnc.choice import Choice
 from attnc.errors import ScheduleError, UnsupportedError
-from attnc.gpu_candidates import Candidate
+from attnc.gpu_costs import Candidate
 from attnc.gpu_pipeline import GpuLowering
 from attnc.ir.dtypes import F64
 from attnc.op.attention_op import AttentionOp

@@ -132,9 +132,7 @@ def _run(study: Study, folder: Path) -> bool:
                 f"{_gist(rows)} ({duration(time.perf_counter() - started)})"
             )
     except KeyboardInterrupt:
-        tell(
-            f"Interrupted. What is done is in {results.path}; the same command goes on."
-        )
+        tell(f"Interrupted. What is done is in {results.path}; the same command goes on.")
         raise typer.Exit(130) from None
     rows, paths = list(results.rows.values()), [results.path]
     _summarise(rows)

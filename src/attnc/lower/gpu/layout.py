@@ -28,7 +28,7 @@ from attnc.targets.gpu import Fragment, Gpu, Matrix
 
 Side: TypeAlias = tuple[int, ...]  # the bits of a thread's number that count along it, lowest first
 _PLAIN_RUN = 4
-_PLAIN_MAJOR_LANES = 4
+_PLAIN_MINOR_LANES = 8
 
 
 class ByThread(NamedTuple):
@@ -124,7 +124,7 @@ def registers_along(fragment: Fragment, dim: int) -> int:
     return 1 << len(steps_along(fragment, dim))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Grid:
     target: Gpu
     major: Side
@@ -139,7 +139,7 @@ class Grid:
             instruction = Instruction.of(target.matrix)
             major, minor = (lanes_along(instruction.result, dim) for dim in (0, 1))
         else:  # neighbouring lanes go along the minor axis, as memory mostly does
-            down = log2(min(_PLAIN_MAJOR_LANES, target.lanes, -(-rows // subgroups[0])))
+            down = log2(min(-(-target.lanes // _PLAIN_MINOR_LANES), -(-rows // subgroups[0])))
             minor, major = tuple(range(lane_bits - down)), tuple(range(lane_bits - down, lane_bits))
         middle = lane_bits + log2(subgroups[1])
         major += tuple(range(middle, middle + log2(subgroups[0])))
