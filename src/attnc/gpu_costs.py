@@ -18,6 +18,7 @@ from attnc.op.schedule import Tiling
 
 _MATRIX_FMAS, _PLAIN_FMAS, _SHARED_BYTES, _CACHE_BYTES = 768, 64, 128, 24  # in a cycle
 _BARRIER_CYCLES, _LATENCY_CYCLES = 100, 400
+_MOST_GROUPS, _DECODING_GROUPS = 8, 2  # on one unit; a small batch has few items to go round
 _OPERATIONS_PER_SCORE = 8
 _TYPICAL_VISIBLE_KEYS = 1024
 _SPARE_REGISTERS = 36  # addresses, lengths and fragments on their way
@@ -63,7 +64,9 @@ class Estimate:
         self._sharers = 1 << len(grid.across_subgroups(grid.minor))
         self._passes_weights = matrix_type is None or self._sharers > 1
         repeats = -(-(max(depths) if op.backward else value_dim) // columns)
-        self._scores = min(rows, few_rows or rows) * keys / repeats
+        self._is_decoding = few_rows is not None
+        # Computing scores again also means more items, each with a beginning and an end.
+        self._scores = min(rows, few_rows or rows) * keys / repeats**1.3
         if op.hides_keys:  # a tile works on every key that any of its rows sees
             self._scores /= 1 + (rows + keys) / 2 / _TYPICAL_VISIBLE_KEYS
         self._most_registers = min(target.registers, target.workgroup_registers // grid.threads)
@@ -112,6 +115,7 @@ class Estimate:
             groups = min(
                 target.memory_limit_bytes // shared,
                 int(target.workgroup_registers / self._grid.threads / registers),
+                _DECODING_GROUPS if self._is_decoding else _MOST_GROUPS,
             )
             cost = self._cycles(tactics, max(groups, 1)) / self._scores
             yield Candidate(tiling, tactics, cost, shared, int(registers), self._most_registers)
@@ -135,7 +139,8 @@ class Estimate:
         )
         busy = max(units) + (sum(units) - max(units)) * (0.4 + 0.6 / groups)
         barriers = 2 * (self._steps + tactics.overlays) + (self._sharers > 1)
-        waits = 0 if tactics.prefetches else self._steps + 1
+        # Decoding has too little arithmetic to hide even a prefetched load behind.
+        waits = (self._steps + 1) * (self._is_decoding + (not tactics.prefetches))
         idle = (barriers * _BARRIER_CYCLES + waits * _LATENCY_CYCLES) / groups
         return busy * (1 + 64 / (groups * grid.threads)) + idle
 
