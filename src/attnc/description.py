@@ -30,6 +30,7 @@ class Advice(NamedTuple):
 
     schedule: Schedule
     for_gpu: bool
+    instructions: tuple[str, ...] = ()  # the matrix instructions, as the file spells them
 
 
 class Bound(NamedTuple):

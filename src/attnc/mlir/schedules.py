@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from attnc.op.attention_op import Roles
 from attnc.op.schedule import Schedule
 
 _GPU_WORDS = ("iree_gpu", "LLVMGPU", "SPIRV", '"rocm', '"cuda', '"vulkan', '"metal')
+_INSTRUCTION = re.compile(r"(V?MFMA|V?WMMA|NV_)\w{0,60}", re.ASCII)
 _PARALLEL = ("workgroup", "distribution")
 _SERIAL = ("reduction", "partial_reduction", "cache_reduction", "vector_reduction")
 _FIELDS = {"query": "query_tile", "key": "key_tile", "head_dim": "head_tile"}
@@ -58,14 +60,20 @@ def read_schedule(
         keys[:0] = [x for x in ("workgroup_size", "subgroup_size") if find(launch, x)]
         unused.append(f"translation_info ({', '.join(['the pipeline', *keys])})")
     if unused:
-        notes.append(f"These have no meaning on a CPU, and were ignored: {', '.join(unused)}.")
+        notes.append(f"These are the compiler's to decide, and were ignored: {', '.join(unused)}.")
     schedule, tiles["subgroups"] = Schedule(), subgroups
     for name, size in tiles.items():
         try:
             schedule = replace(schedule, **{name: size})
         except ScheduleError:
             notes.append(f"The file's {name}, {size}, is out of range, and was ignored.")
-    return Advice(schedule, for_gpu) if str(schedule) else None, notes
+    instructions = _instructions([*source.tokens, *launch])
+    return Advice(schedule, for_gpu, instructions) if str(schedule) else None, notes
+
+
+def _instructions(tokens: Tokens) -> tuple[str, ...]:
+    named = (x.text for x in everything(tokens) if _INSTRUCTION.fullmatch(x.text))
+    return tuple(dict.fromkeys(named))
 
 
 def _outer_launch(source: Op) -> Tokens:

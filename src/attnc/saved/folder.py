@@ -13,11 +13,11 @@ from pathlib import Path
 from attnc.compiled import Compiled
 from attnc.description import Description
 from attnc.errors import InputError, UnsupportedError
-from attnc.saved.header import c_header, identifier
+from attnc.saved.code import CODE_FILES, code_files
+from attnc.saved.header import identifier
 from attnc.saved.manifest import FORMAT_VERSION, Json, Writer, read_kernel
 
 MANIFEST = "manifest.json"
-_OBJECT, _HEADER = "kernel.o", "kernel.h"
 _FILE_NAME = re.compile(r"\w+\.\w+", re.ASCII)
 _NUMBERED = re.compile(r"[0-9]+_(\w+)", re.ASCII)
 
@@ -35,8 +35,7 @@ def _checksum(manifest: Mapping[str, Json]) -> str:
 def files_of(description: Description, compiled: Compiled) -> dict[str, bytes]:
     writer = Writer()
     manifest = writer.kernel(description, compiled)
-    files = writer.files | {_OBJECT: compiled.code}
-    files[_HEADER] = c_header(description, compiled).encode()
+    files = writer.files | code_files(description, compiled)
     manifest["files"] = {name: _digest(data) for name, data in files.items()}
     manifest["checksum"] = _checksum(manifest)
     return files | {MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
@@ -54,7 +53,8 @@ def folders_in(root: Path) -> list[Path]:
     if os.path.lexists(root / MANIFEST):
         return [root]
     whole = {path.parent for path in root.glob(f"*/{MANIFEST}")}
-    rest = {x.parent for x in root.glob(f"*/{_OBJECT}") if _NUMBERED.fullmatch(x.parent.name)}
+    code = [path for name in CODE_FILES.values() for path in root.glob(f"*/{name}")]
+    rest = {path.parent for path in code if _NUMBERED.fullmatch(path.parent.name)}
     return sorted(whole | rest) or [root]
 
 
@@ -158,7 +158,7 @@ def read(folder: Path) -> tuple[Description, Compiled]:
         if _digest(files[name]) != digest:
             raise _damaged(folder / name, "its checksum does not match")
     try:
-        return read_kernel(manifest, files, files[_OBJECT])
+        return read_kernel(manifest, files)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise _damaged(folder / MANIFEST, f"a field is wrong or missing ({error})") from error
 

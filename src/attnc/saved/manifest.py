@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,14 +17,13 @@ from attnc.calls.bind import Mods
 from attnc.calls.options import Options, small_array
 from attnc.compiled import Compiled
 from attnc.description import Advice, Description
-from attnc.emit.abi import HEADER_WORDS, Signature
 from attnc.ir.dtypes import BY_NAME
 from attnc.op.arrays import element_type, view_of
 from attnc.op.attention_op import AttentionOp, Names, Operand
 from attnc.op.formula import Formula, Term
 from attnc.op.reference import Array
 from attnc.op.schedule import Schedule
-from attnc.targets.cpu import host
+from attnc.saved.code import code_fields, read_code
 from attnc.wiring import Argument, Node, Wiring, in_order
 
 FORMAT_VERSION = 1
@@ -46,33 +44,17 @@ class Writer:
         self.files: dict[str, bytes] = {}
 
     def kernel(self, described: Description, compiled: Compiled) -> dict[str, Json]:
-        target, signature, advice = compiled.target, compiled.signature, described.advice
+        advice = described.advice
         options = {name: getattr(described.options, name) for name in _OPTIONS}
         tables = () if described.wiring else described.captured.tables
         return {
             "format_version": FORMAT_VERSION,
             "name": described.name,
-            "symbol": compiled.entry,
-            "target": {
-                "name": target.name,
-                "triple": target.triple,
-                "model": target.model,
-                "features": sorted(target.features),
-                "vector_bytes": target.vector_bytes,
-            },
             "arguments": [
                 {"name": name, "type": dtype and dtype.name, "shape": shape}
                 for name, dtype, shape in described.arguments
             ],
-            "launch": {
-                "arena_bytes_per_thread": compiled.report["memory_bytes"],
-                "header_words": HEADER_WORDS,
-                "tensors": [{"name": name, "rank": rank} for name, rank in signature.tensors],
-                "scalars": [
-                    {"name": name, "type": "f64" if is_float else "i64"}
-                    for name, is_float in signature.scalars
-                ],
-            },
+            **code_fields(compiled),
             "op": _op(described.op),
             "sizes": described.sizes,
             "dynamic": described.dynamic,
@@ -127,6 +109,7 @@ def _op(op: AttentionOp) -> Json:
         "static_sizes": dict(op.sizes),
         "names": {name: getattr(op.names, name) for name in ("batch", "head", "query", "key")},
         **{name: getattr(op, name) for name in _FLAGS},
+        "unchecked": op.unchecked,
         "score_mod": _terms(op.score_mod or ()),
         "mask_mod": _terms(op.mask_mod or ()),
         "tables": [{"type": dtype.name, "rank": rank} for dtype, rank in op.tables],
@@ -154,16 +137,14 @@ def _restored(value: Json) -> Any:
     return tuple(map(_restored, value)) if isinstance(value, list) else value
 
 
-def read_kernel(
-    manifest: Json, files: Mapping[str, bytes], code: bytes
-) -> tuple[Description, Compiled]:
+def read_kernel(manifest: Json, files: Mapping[str, bytes]) -> tuple[Description, Compiled]:
     """A manifest that is malformed raises KeyError, IndexError, TypeError or ValueError."""
 
     def array(entry: Json) -> Array:
         values = np.frombuffer(files[entry["file"]], BY_NAME[entry["type"]].numpy)
         return values.reshape(entry["shape"])
 
-    op, launch, saved = _read_op(manifest["op"]), manifest["launch"], manifest["file_schedule"]
+    op, saved = _read_op(manifest["op"]), manifest["file_schedule"]
     tables = [array(entry) for entry in manifest["tables"]]
     if manifest["function"]:  # then each call supplies the real ones
         tables = [np.zeros((1,) * rank, dtype.numpy) for dtype, rank in op.tables]
@@ -181,15 +162,7 @@ def read_kernel(
         advice=saved and Advice(Schedule(**{x: saved[x] for x in _SCHEDULE}), saved["for_gpu"]),
         notes=tuple(manifest["notes"]),
     )
-    signature = Signature(
-        tuple((each["name"], each["rank"]) for each in launch["tensors"]),
-        tuple((each["name"], each["type"] == "f64") for each in launch["scalars"]),
-    )
-    machine = manifest["target"] | {"features": frozenset(manifest["target"]["features"])}
-    report = manifest["report"] | {"memory_bytes": launch["arena_bytes_per_thread"]}
-    return description, Compiled(
-        replace(host(), **machine), code, signature, report, manifest["symbol"]
-    )
+    return description, read_code(manifest, files)
 
 
 def _read_op(saved: Json) -> AttentionOp:
@@ -204,6 +177,7 @@ def _read_op(saved: Json) -> AttentionOp:
         score_mod=_read_terms(saved["score_mod"]) or None,
         mask_mod=_read_terms(saved["mask_mod"]) or None,
         tables=tuple((BY_NAME[each["type"]], each["rank"]) for each in saved["tables"]),
+        unchecked=saved.get("unchecked", False),
         **fields,
     )
 
