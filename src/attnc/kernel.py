@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from attnc import devices
+from attnc.advice import advised
 from attnc.calls.bind import trace_mods, views_of
 from attnc.calls.options import Options, checked_schedule, flag
 from attnc.calls.prepare import prepare
 from attnc.compiled import Compiled, Request, compiled_as, compiled_op
 from attnc.description import Description
-from attnc.errors import InputError, ScheduleError, UnsupportedError
+from attnc.errors import InputError, UnsupportedError
 from attnc.execute import Ready
 from attnc.headroom import check_scores_fit
 from attnc.op.arrays import fingerprint, is_torch
@@ -109,36 +110,11 @@ def compile(
         check_scores_fit(op.op, op.sizes, request.schedule.query_tile, machine)
     notes: list[str] = []
     if op.advice and given is None:
-        request, notes = _advised(op, request)
+        request, notes = advised(op.op, op.advice, request)
     elif op.advice:
         notes = [f"The schedule that was asked for replaces the file's, {op.advice.schedule}."]
     noted = replace(op, notes=(*op.notes, *notes))
     return Kernel(noted, compiled_op(op.op, *request), request, emulate=emulate)
-
-
-def _advised(op: Description, request: Request) -> tuple[Request, list[str]]:
-    """Keep as much of a file's schedule as suits the target. None of it can change the result."""
-    assert op.advice
-    wanted = op.advice.schedule
-    if op.advice.for_gpu:
-        return request, [
-            f"The file's schedule, {wanted}, is sized for a GPU workgroup, so the tiles were "
-            f"chosen anew for {request.target.name}. Pass its tiles as the schedule to keep them."
-        ]
-    kept, notes = wanted, [f"The schedule follows the file: {wanted}."]
-    for name in ("head_tile", "value_tile", "key_tile", "query_tile"):
-        if getattr(kept, name) is None:
-            continue
-        try:
-            compiled_op(op.op, *request._replace(schedule=kept))
-            break
-        except ScheduleError:
-            kept = replace(kept, **{name: None})
-            notes = [
-                f"The file's schedule, {wanted}, does not fit in {request.limit_bytes:,} bytes; "
-                + (f"only {kept} was kept." if str(kept) else "the tiles were chosen anew.")
-            ]
-    return request._replace(schedule=kept), notes
 
 
 class Kernel:

@@ -9,15 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from attnc import devices
 from attnc.cli.explain import headline
 from attnc.cli.terminal import duration, show, show_table
 from attnc.description import as_torch
-from attnc.errors import InputError, UnsupportedError
+from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.kernel import Kernel
 from attnc.op.call import Call
 from attnc.op.reference import Array
 from attnc.runtime.cores import thread_limit
 from attnc.runtime.timing import alternate, speedup
+from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 _ROUNDS = 7
 _SETTLING_SECONDS = 0.02
@@ -25,14 +28,17 @@ _SETTLING_SECONDS = 0.02
 
 def measure(kernel: Kernel, inputs: Sequence[Array], against: str | None) -> dict[str, Any]:
     call = kernel._description.bind(inputs, {}, refit=False).call
-    calls: dict[str, Callable[[], object]] = {"attnc": lambda: kernel(*inputs)}
+    target, peers = kernel._compiled.target, {}
     if against is not None:
         if against != "torch":
             raise InputError(f"--against is {against!r}; the only choice is torch.")
-        calls["torch"] = _torch_call(call)
-    samples = alternate(calls, _ROUNDS, _SETTLING_SECONDS if against else 0)
+        peers["torch"] = _torch_call(call, _torch_device(target))
+    with kernel._timed(*inputs) as ours:
+        samples = alternate({"attnc": ours, **peers}, _ROUNDS, _SETTLING_SECONDS if against else 0)
     record = {key: kernel.report[key] for key in ("name", "target", "schedule")}
-    record |= {"sizes": call.sizes, "threads": thread_limit(), **_figures(call, samples["attnc"])}
+    record["device"] = devices.device_name(target)
+    record["threads"] = thread_limit() if isinstance(target, Cpu) else None
+    record |= {"sizes": call.sizes, **_figures(call, samples["attnc"])}
     if against:
         record["torch"] = _figures(call, samples["torch"])
         record["speedup"] = speedup(samples["attnc"], samples["torch"])
@@ -70,7 +76,7 @@ def _share_in_band(call: Call) -> float:
     return float((last - first).sum()) / max(1, len(first) * keys)
 
 
-def _torch_call(call: Call) -> Callable[[], object]:
+def _torch_call(call: Call, device: str = "cpu") -> Callable[[], object]:
     op = call.op
     plain = set(call.tensors) <= {"q", "k", "v", "mask"} and call.scalars["v_scale"] == 1
     if not plain or op.score_mod or op.mask_mod or op.softcap or op.q.dtype.size_bytes == 1:
@@ -78,10 +84,7 @@ def _torch_call(call: Call) -> Callable[[], object]:
             "torch's scaled_dot_product_attention has no fp8, regions, carried state or index "
             "arrays, so it cannot run this op; leave out --against."
         )
-    try:
-        import torch
-    except ImportError as error:
-        raise InputError("--against torch needs PyTorch; pip install 'attnc[torch]'.") from error
+    torch = _torch()
     torch.set_num_threads(thread_limit())
     batch, query, key, head_dim, value_dim = op.roles
     position = tuple(axis for axis in query if axis == op.names.query)
@@ -113,7 +116,39 @@ def _torch_call(call: Call) -> Callable[[], object]:
             seen = torch.from_numpy((first[:, None] <= each) & (each < last[:, None]))
             hidden = -math.inf if mask is not None and mask.is_floating_point() else False
             mask = seen if mask is None else torch.where(seen, mask, hidden)
-    return lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options)
+    operands = [x if x is None else x.to(device) for x in (q, k, v, mask)]
+
+    def run() -> object:
+        result = torch.nn.functional.scaled_dot_product_attention(*operands, **options)
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+        return result
+
+    return run
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise InputError("--against torch needs PyTorch; pip install 'attnc[torch]'.") from error
+    return torch
+
+
+def _torch_device(target: Cpu | Gpu) -> str:
+    """The processor that runs `target`, since a ratio between two processors says nothing."""
+    if isinstance(target, Cpu):
+        return "cpu"
+    torch = _torch()
+    build = {"amd": torch.version.hip, "nvidia": torch.version.cuda}.get(target.vendor)
+    if not (build and torch.cuda.is_available()):
+        raise DeviceError(
+            f"torch {torch.__version__} cannot run on {devices.device_name(target)} as "
+            f"{target.name} does; leave out --against."
+        )
+    from attnc.devices.cards import card_for
+
+    return f"cuda:{card_for(target).place.number}"
 
 
 def show_figures(kernel: Kernel, record: dict[str, Any]) -> None:
@@ -130,6 +165,7 @@ def show_figures(kernel: Kernel, record: dict[str, Any]) -> None:
         if figures
     ]
     show_table(rows, ["", "median", "range", "GFLOP/s", "GB/s"], right=range(1, 5))
-    threads = f"{record['threads']} thread{'s' * (record['threads'] > 1)}"
+    count = record["threads"]
+    threads = f"{count} thread{'s' * (count > 1)} of " if count else ""
     ratio = f"{record['speedup']:.2f} times torch's speed; " if "speedup" in record else ""
-    show(f"  {ratio}{_ROUNDS} rounds on {threads} of {kernel._compiled.target.model}")
+    show(f"  {ratio}{_ROUNDS} rounds on {threads}{record['device']}")

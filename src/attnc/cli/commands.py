@@ -20,16 +20,13 @@ from attnc.cli.check import against_expected
 from attnc.cli.explain import headline, show_page, stage_text
 from attnc.cli.source import Job, Settings, jobs, only_job, saved_files
 from attnc.cli.sweep import sweep
+from attnc.cli.targets import show_targets
 from attnc.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor
-from attnc.cli.terminal import duration, emit, show, show_table, tell
+from attnc.cli.terminal import duration, emit, show, tell
 from attnc.cli.tune import tune_and_show
-from attnc.errors import DeviceError, InputError
-from attnc.ir.dtypes import F32
+from attnc.errors import InputError
 from attnc.kernel import Kernel
 from attnc.op.arrays import element_type
-from attnc.pipeline import STAGES
-from attnc.runtime.jit import check_runs_here
-from attnc.targets import CPU_NAMES, find_target
 from attnc.tuning import BUDGET_SECONDS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -57,7 +54,8 @@ def _common(
         str | None, _flag("--schedule", "As query_tile=64,key_tile=32; never adapted.", "TILES")
     ] = None,
     memory_limit: Annotated[
-        int | None, _flag("--memory-limit", "Scratch memory per thread.", "BYTES")
+        int | None,
+        _flag("--memory-limit", "Shared memory, or a CPU thread's scratch.", "BYTES"),
     ] = None,
     scale: Annotated[float | None, _flag("--scale", "Replaces the op's scale.", "X")] = None,
     causal: Annotated[bool, _flag("--causal", "Hide the keys after each query.")] = False,
@@ -132,10 +130,14 @@ def run(
     for name, tolerance in tolerances.items():
         if tolerance is not None and not tolerance >= 0:
             raise InputError(f"--expected_{name}_threshold is {tolerance}; give 0 or more.")
-    job, arrays = only_job(settings).with_inputs(inputs or [])
+    job = only_job(settings)
+    if not emulate:
+        job.check_runs_here()
+    job, arrays = job.with_inputs(inputs or [])
     started = time.perf_counter()
     kernel = _compiled(job, emulate=emulate)
-    _ = kernel._compiled.executable
+    if not kernel._compiled.plan:
+        _ = kernel._compiled.executable
     ready = time.perf_counter()
     call, finish = kernel._description.bind(arrays, {}, refit=False)
     raw = kernel._ready(call).run_once(call.tensors)
@@ -154,7 +156,8 @@ def run(
             wanted = parse_tensor("--expected_output", text, element_type("out", result.dtype))
             verdicts[f"result[{position}]"] = against_expected(result, wanted, tolerances)
     show(headline(kernel), "bold")
-    show(f"  ready in {duration(ready - started)}, ran in {duration(done - ready)}")
+    how = "emulated" if emulate else "ran"
+    show(f"  ready in {duration(ready - started)}, {how} in {duration(done - ready)}")
     show(f"  result: {', '.join(map(type_of, results))}")
     for destination, result in zip(outputs, results, strict=False):
         write_tensor(destination, result)
@@ -194,13 +197,13 @@ def compile(
         str, typer.Option("-o", "--output", metavar="FOLDER", help="Where to save the kernel.")
     ],
 ) -> None:
-    """Save each op as an object file, a C header and a manifest."""
+    """Save each op as a manifest beside its code: .o and .h, .hsaco, .ptx or .wgsl."""
     from attnc.saved.folder import folders_for, write
 
     if output.lower().endswith(".vmfb") or output in ("", "-"):
         raise InputError(
-            f"-o is {output!r}, but attnc writes no .vmfb. It writes a folder with an object "
-            "file, a C header and manifest.json; name one."
+            f"-o is {output!r}, but attnc writes no .vmfb. It writes a folder with the code "
+            "and manifest.json; name one."
         )
     kernels = [_compiled(job) for job in jobs(settings)]
     places = folders_for(Path(output), [kernel._description.name for kernel in kernels])
@@ -216,21 +219,19 @@ def explain(
     settings: Settings,
     as_json: Json = False,
     stage: Annotated[
-        str | None, _flag("--stage", f"Print the IR at one of {', '.join(STAGES)}.", "NAME")
+        str | None, _flag("--stage", "Print the IR at tile, plan, lane or another stage.", "NAME")
     ] = None,
 ) -> None:
     """Show the axes, the schedule and why it won, and the buffers against the limit."""
-    if stage is not None and stage not in STAGES:
-        raise InputError(f"There is no stage {stage!r}; choose one of {', '.join(STAGES)}.")
     kernels = [job.compile() for job in jobs(settings)]
     if as_json:
-        extras = [{"ir": stage_text(kernel, stage)} if stage else {} for kernel in kernels]
+        extras = [{} if stage is None else {"ir": stage_text(x, stage)} for x in kernels]
         emit(json.dumps([x.report | y for x, y in zip(kernels, extras, strict=True)], indent=2))
         return
     for position, kernel in enumerate(kernels):
         if len(kernels) > 1:
             show("\n" * bool(position) + f"--op {position}", "dim")
-        if stage:
+        if stage is not None:
             emit(stage_text(kernel, stage), end="")
         else:
             show_page(kernel)
@@ -248,6 +249,7 @@ def bench(
     """Time each op."""
     records = []
     for found in [only_job(settings)] if inputs else jobs(settings):
+        found.check_runs_here()
         job, arrays = found.with_inputs(inputs or [])
         kernel = _compiled(job)
         records.append(timing.measure(kernel, arrays, against))
@@ -275,14 +277,5 @@ app.command()(sweep)
 
 @app.command()
 def targets() -> None:
-    """List the targets, and say which of them this machine can run."""
-    rows = []
-    for name in CPU_NAMES:
-        target, runs = find_target(name), "yes"
-        try:
-            check_runs_here(target)
-        except DeviceError:
-            runs = "no, compile only"
-        limit = f"{target.memory_limit_bytes:,}"
-        rows.append([name, f"{target.architecture} {target.model}", target.lanes(F32), limit, runs])
-    show_table(rows, ["target", "processor", "f32 lanes", "memory limit", "runs here"], [2, 3])
+    """List the targets, which of them this machine can run, and its GPUs."""
+    show_targets()

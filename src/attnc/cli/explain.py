@@ -9,9 +9,12 @@ from typing import Any
 from attnc.cli.terminal import show, show_table
 from attnc.description import Description
 from attnc.errors import InputError
+from attnc.ir.dtypes import DType
 from attnc.kernel import Kernel
 from attnc.search import ranking
 from attnc.spelling import spelled
+from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 _ROLES = {
     "batch": "independent problems",
@@ -26,6 +29,7 @@ _FIELDS = {
     "head_tile": "of head_dim at a time",
     "value_tile": "of value_dim at a time",
     "key_splits": "the most parts into which a row's keys are cut",
+    "subgroups": "along query x key x value_dim",
 }
 _RIVALS = 3
 _SMALL_BYTES = 256
@@ -40,14 +44,19 @@ def headline(kernel: Kernel) -> str:
 def stage_text(kernel: Kernel, stage: str) -> str:
     if kernel._compiled.lower is None:
         raise InputError("A saved kernel holds only machine code; give --stage its source.")
-    return kernel._compiled.lower().text(stage)
+    lowering = kernel._compiled.lower()
+    if stage not in lowering.stages:
+        raise InputError(
+            f"There is no stage {stage!r} for {lowering.target.name}; "
+            f"choose one of {', '.join(lowering.stages)}."
+        )
+    return lowering.text(stage)
 
 
 def show_page(kernel: Kernel) -> None:
     described, report, target = kernel._description, kernel.report, kernel._compiled.target
-    lanes = target.lanes(described.op.sum_type)
     show(headline(kernel), "bold")
-    show(f"{target.model}, {lanes} lane{'s' * (lanes > 1)} of {described.op.sum_type}")
+    show(_machine(target, described.op.sum_type))
     _heading("Axes")
     show_table(_axes(described), ["role", "axes", "size", ""], right=[2])
     _heading("Operands")
@@ -65,12 +74,36 @@ def show_page(kernel: Kernel) -> None:
         headings = ["query_tile", "key_tile", "head_tile", "value_tile", "time", ""]
         show_table(_rivals(kernel), headings, right=range(5))
     used, limit = report["memory_bytes"], report["memory_limit_bytes"]
-    _heading(f"Scratch memory: {used:,} of {limit:,} bytes per thread ({used / limit:.1%})")
+    kind, owner = ("Shared", "workgroup") if isinstance(target, Gpu) else ("Scratch", "thread")
+    _heading(f"{kind} memory: {used:,} of {limit:,} bytes per {owner} ({used / limit:.1%})")
     headings = ["kernel", "buffer", "type", "shape", "offset", "bytes"]
     show_table(_buffers(report["buffers"]), headings, right=[4, 5])
-    show("  Buffers that are never alive together may share an offset.")
+    if not isinstance(target, Gpu) or target.has_arena:
+        show("  Buffers that are never alive together may share an offset.")
+    if isinstance(target, Gpu):
+        _show_launch(kernel, target)
     _heading("Notes")
     show_table(("-", note) for note in report["notes"])
+
+
+def _machine(target: Cpu | Gpu, sum_type: DType) -> str:
+    if isinstance(target, Gpu):
+        return f"subgroups of {target.lanes} lanes" if target.lanes > 1 else "no subgroups"
+    lanes = target.lanes(sum_type)
+    return f"{target.model}, {lanes} lane{'s' * (lanes > 1)} of {sum_type}"
+
+
+def _show_launch(kernel: Kernel, target: Gpu) -> None:
+    report, plan = kernel.report, kernel._compiled.plan
+    assert plan
+    if report["registers"] is None:
+        _heading("Registers: unknown until the driver assembles the code")
+    else:
+        _heading(f"Registers: {report['registers']} per thread, {report['spills']} spilled")
+        show(f"  As the assembler reports them. {target.name} has at most {target.registers}.")
+    _heading("Kernels, in the order of their launch")
+    rows = ([x.name, x.threads, f"{x.shared_bytes:,}"] for x in plan.kernels)
+    show_table(rows, ["kernel", "threads", "shared bytes"], right=[1, 2])
 
 
 def _heading(text: str) -> None:
@@ -106,12 +139,16 @@ def _operands(described: Description) -> Iterator[list[str]]:
 
 def _schedule(kernel: Kernel) -> Iterator[list[object]]:
     request, advice = kernel._request, kernel._description.advice
+    on_gpu = isinstance(kernel._compiled.target, Gpu)
     for name, meaning in _FIELDS.items():
+        if (value := kernel.report["schedule"][name]) is None:
+            continue
         asked = getattr(request.schedule, name) if request else None
-        from_file = advice and not advice.for_gpu and getattr(advice.schedule, name) == asked
+        from_file = advice and advice.for_gpu == on_gpu and getattr(advice.schedule, name) == asked
         chooser = "tuning" if kernel.report.get("tuned") else "the search"
         origin = chooser if asked is None else "the file" if from_file else "--schedule"
-        yield [name, kernel.report["schedule"][name], origin if request else "saved", meaning]
+        text = value if isinstance(value, int) else "x".join(map(str, value))
+        yield [name, text, origin if request else "saved", meaning]
 
 
 def _rivals(kernel: Kernel) -> Iterator[list[object]]:
@@ -119,6 +156,9 @@ def _rivals(kernel: Kernel) -> Iterator[list[object]]:
     schedule, target, _ = kernel._request
     ranked = ranking(kernel._description.op, schedule, target)
     won = tuple(kernel.report["schedule"][name] for name in list(_FIELDS)[:4])
+    if won not in ranked:  # it fits although its estimate said otherwise
+        yield [*won, "", "chosen"]
+        return
     place = list(ranked).index(won)
     for position, (tiles, cost) in enumerate(ranked.items()):
         if position < min(place, _RIVALS) or place <= position <= place + _RIVALS:

@@ -11,17 +11,18 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from attnc import kernel
+from attnc import devices, kernel
 from attnc.cli.tensors import converted, parse_tensor, parse_type
 from attnc.cli.terminal import tell
 from attnc.description import Description, stand_in
-from attnc.errors import InputError
+from attnc.errors import DeviceError, InputError
 from attnc.kernel import Kernel
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.reference import Array
 from attnc.op.schedule import Schedule
 from attnc.random_inputs import random_inputs
 from attnc.targets import find_target
+from attnc.targets.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,24 @@ class Job:
     def compile(self, *, emulate: bool = False) -> Kernel:
         given = self.settings
         schedule = None if given.schedule is None else parse_schedule(given.schedule)
-        if self.loaded and not emulate:
-            return self.loaded
+        if self.loaded:
+            return _for_emulation(self.loaded) if emulate else self.loaded
         target = given.target or "host"
         return kernel.compile(
             self.description, target, schedule, given.memory_limit, False, emulate
         )
+
+    def check_runs_here(self) -> None:
+        """Before making inputs and compiling, which may take seconds."""
+        loaded, name = self.loaded, self.settings.target or "host"
+        target = loaded._compiled.target if loaded else devices.resolve(name)
+        try:
+            devices.check_runs_here(target)
+        except DeviceError as error:
+            if not isinstance(target, Gpu):
+                raise
+            reason = str(error).replace("compile with emulate=True", "use `attnc run --emulate`")
+            raise DeviceError(f"Code for {target.name} cannot run here. {reason}") from None
 
     def with_inputs(self, texts: Sequence[str]) -> tuple[Job, list[Array]]:
         """The inputs that were given, or else seeded random ones; and the job tuned for them."""
@@ -66,6 +79,16 @@ class Job:
             listed = ",".join(f"{name}={sizes[x]}" for name, x in _dims_names(described).items())
             tell(f"note: The dynamic sizes are {listed}; --dims sets them.")
         return replace(self, description=described.with_sizes(sizes)), inputs
+
+
+def _for_emulation(loaded: Kernel) -> Kernel:
+    """The emulator runs lane IR, which is not saved, so that is made again."""
+    described, report = loaded._description, loaded._compiled.report
+    note = "A saved kernel's code cannot be emulated, so its op and schedule were compiled again."
+    again = replace(described, advice=None, notes=(*described.notes, note))
+    target: Any = loaded._compiled.target
+    schedule = Schedule(**report["schedule"])
+    return kernel.compile(again, target, schedule, report["memory_limit_bytes"], emulate=True)
 
 
 def _parsed_inputs(described: Description, texts: Sequence[str]) -> list[Array]:

@@ -20,6 +20,7 @@ _GPU_WORDS = ("iree_gpu", "LLVMGPU", "SPIRV", '"rocm', '"cuda', '"vulkan', '"met
 _INSTRUCTION = re.compile(r"(V?MFMA|V?WMMA|NV_)\w{0,60}", re.ASCII)
 _PARALLEL = ("workgroup", "distribution")
 _SERIAL = ("reduction", "partial_reduction", "cache_reduction", "vector_reduction")
+_SUBGROUP_KEYS = ("workgroup_size", "subgroup_size", "mma_schedule")
 _FIELDS = {"query": "query_tile", "key": "key_tile", "head_dim": "head_tile"}
 _FIELDS |= {"value_dim": "value_tile"}
 
@@ -58,6 +59,7 @@ def read_schedule(
     if launch:
         keys = list(entries(inside(inside(launch, "<"), "{")))
         keys[:0] = [x for x in ("workgroup_size", "subgroup_size") if find(launch, x)]
+        keys = [key for key in keys if not (subgroups and key in _SUBGROUP_KEYS)]
         unused.append(f"translation_info ({', '.join(['the pipeline', *keys])})")
     if unused:
         notes.append(f"These are the compiler's to decide, and were ignored: {', '.join(unused)}.")

@@ -71,7 +71,7 @@ def read_code(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Compil
         return Compiled(cpu, files[CODE_FILES["cpu"]], signature, report, manifest["symbol"])
     if machine["name"] not in GPUS:
         raise UnsupportedError(
-            f"The kernel is for {machine['name']!r:.40}, which this attnc does not know; upgrade it."
+            f"The kernel is for {machine['name']!r:.40}, an unknown target; upgrade attnc."
         )
     gpu = replace(GPUS[machine["name"]], **{name: machine[name] for name in _GPU_FIELDS})
     plan = LaunchPlan.from_json(launch)

@@ -109,7 +109,7 @@ def _op(op: AttentionOp) -> Json:
         "static_sizes": dict(op.sizes),
         "names": {name: getattr(op.names, name) for name in ("batch", "head", "query", "key")},
         **{name: getattr(op, name) for name in _FLAGS},
-        "unchecked": op.unchecked,
+        **({"unchecked": True} if op.unchecked else {}),
         "score_mod": _terms(op.score_mod or ()),
         "mask_mod": _terms(op.mask_mod or ()),
         "tables": [{"type": dtype.name, "rank": rank} for dtype, rank in op.tables],
