@@ -43,6 +43,8 @@ class AmdWriter(GpuWriter):
         return " ".join(
             [
                 f'"amdgpu-flat-work-group-size"="{threads},{threads}"',
+                # Sums are scaled between products, which the accumulator registers cannot do.
+                '"amdgpu-agpr-alloc"="0"',
                 '"uniform-work-group-size"="true"',
                 *(f'"amdgpu-no-{name}"' for name in _UNUSED),
             ]
