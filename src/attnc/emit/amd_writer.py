@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnc.emit.gpu_writer import GLOBAL, GpuWriter, Typed, type_of
 from attnc.ir.dtypes import BF16, F16
-from attnc.ir.nodes import Op
+from attnc.ir.nodes import Op, Shared, Tensor
 from attnc.targets.gpu import MFMA, MFMA_WIDE, WMMA_11, WMMA_12
 
 _MATRIX_INTRINSICS = {  # each with the type of its factors
@@ -16,6 +16,11 @@ _MATRIX_INTRINSICS = {  # each with the type of its factors
     (WMMA_11, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v16i16", "<16 x i16>"),
     (WMMA_12, F16): ("wmma.f32.16x16x16.f16.v8f32.v8f16", "<8 x half>"),
     (WMMA_12, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v8i16", "<8 x i16>"),
+}
+_WAIT_FOR_LOADS = {  # by generation; the set bits let the other counters be
+    "gfx9": ("llvm.amdgcn.s.waitcnt", [("i32", str(0x0F70))]),
+    "gfx11": ("llvm.amdgcn.s.waitcnt", [("i32", str(0x03F7))]),
+    "gfx12": ("llvm.amdgcn.s.wait.loadcnt", [("i16", "0")]),
 }
 # Unless told otherwise, the back end reserves registers and hidden arguments for all of these.
 _UNUSED = (
@@ -60,6 +65,19 @@ class AmdWriter(GpuWriter):
         self.declarations[_ZEROS] = None
         chosen = self.assign(f"select i1 {where}, {' '.join(pointer)}, {GLOBAL} @zeros")
         return self.load(op.results[0], (GLOBAL, chosen))
+
+    def branch(self, op: Op) -> list[str]:
+        """LLVM counts loads as under way if any path fails to use them, even one never taken.
+
+        It would then stall on the next prefetch to reuse their registers. So where arms differ in
+        how they bring a tile into shared memory, say that all loads have arrived afterwards.
+        """
+        names = super().branch(op)
+        inside = [inner for block in op.blocks for inner in block.walk()]
+        steps = {(inner.name, type(inner.attrs.get("memory"))) for inner in inside}
+        if not names and steps >= {("get", Tensor), ("put", Shared)}:
+            self.call("void", *_WAIT_FOR_LOADS[self.target.name[:-2]])
+        return names
 
     def write_uniform(self, op: Op) -> str:
         (value,) = op.operands

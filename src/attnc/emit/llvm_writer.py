@@ -127,7 +127,7 @@ class FunctionWriter(ABC):
         """Write the block's operations, and give the names of what it yields."""
         for op in block.ops:
             if op.blocks:
-                names = self._loop(op) if op.name == "for" else self._branch(op)
+                names = self._loop(op) if op.name == "for" else self.branch(op)
                 self.names.update(zip(op.results, names, strict=True))
             elif op.name != "const" and (name := self._operation(op)):
                 self.names[op.results[0]] = name
@@ -152,7 +152,7 @@ class FunctionWriter(ABC):
     ) -> list[str]:
         return [self.assign(_phi(kind, i, sources)) for i, kind in enumerate(types)]
 
-    def _branch(self, op: Op) -> list[str]:
+    def branch(self, op: Op) -> list[str]:
         types = [type_name(value.dtype, value.lanes) for value in op.results]
         arms = [functools.partial(self.block, block) for block in op.blocks]
         return self.choose(self.use(op.operands[0]), types, *arms)
