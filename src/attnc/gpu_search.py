@@ -79,7 +79,7 @@ def _first_that_fits(
         else:
             spilling.append((candidate, lowering))
             least_slack = slack + min(lowering.spills, 32) + 8 * len(spilling)
-            if len(spilling) == _MOST_ASSEMBLED:
+            if len(spilling) == _MOST_ASSEMBLED or slack < 0:  # then the rest look worse still
                 break
     if spilling:
         return min(spilling, key=lambda pair: pair[1].spills or 0)
