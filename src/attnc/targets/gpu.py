@@ -71,6 +71,14 @@ class Gpu:
         return self.vendor != "vulkan"
 
     @property
+    def unrolls(self) -> bool:
+        """Whether accesses to tensors are written out one by one.
+
+        A Vulkan driver compiles while the user waits, and unrolls a loop itself where that pays.
+        """
+        return self.vendor != "vulkan"
+
+    @property
     def has_arena(self) -> bool:
         """Whether shared buffers may overlap. WGSL has typed variables instead."""
         return self.vendor != "vulkan"

@@ -191,6 +191,9 @@ class Elements:
         where = self.exists(load.results[0].axes, place)
         return gpu_ops.get(self.tensor(load), self.address(load, place), dtype, lanes, where)
 
+    def gather(self, load: Op, places: Sequence[Place], dtype: DType) -> Value:
+        return gpu_ops.pack([self.get(load, place, dtype) for place in places])
+
     def _run(self, access: Op, axes: Axes) -> int:
         """How many neighbouring registers of a matrix may be neighbours in memory."""
         axis, size_bytes = contiguous_axis(access), access.attrs["tensor"].dtype.size_bytes
@@ -204,18 +207,23 @@ class Elements:
         if run == 1 or any(place[axis] not in self.home(axis) for axis in tile.axes):
             return self.get(load, place, stored)
         if (load, *_key(tile, place)) not in self._known:
-            places = self.places(tile.axes)
-            runs = [places[first : first + run] for first in range(0, len(places), run)]
+            places, is_aligned = self.places(tile.axes), self.is_aligned(load, run)
 
-            def whole() -> list[Value]:
-                here = self.inner()
-                return [here.get(load, each[0], stored, run) for each in runs]
+            def vectors_at(outer: Elements, some: list[Place], _: object) -> Sequence[Value]:
+                runs = [some[first : first + run] for first in range(0, len(some), run)]
 
-            def singly() -> list[Value]:
-                here = self.inner()
-                return [gpu_ops.pack([here.get(load, at, stored) for at in each]) for each in runs]
+                def whole() -> list[Value]:
+                    here = outer.inner()
+                    return [here.get(load, each[0], stored, run) for each in runs]
 
-            vectors = ops.branch(self.is_aligned(load, run), whole, singly)
+                def singly() -> list[Value]:
+                    here = outer.inner()
+                    return [here.gather(load, each, stored) for each in runs]
+
+                return ops.branch(is_aligned, whole, singly)
+
+            nothing = [gpu_ops.pack([ops.const(0, stored)] * run)] * (len(places) // run)
+            vectors = self._by_rows(tile.axes, nothing, vectors_at)
             for number, at in enumerate(places):
                 self._known[load, *_key(tile, at)] = vectors[number // run]
         axis = contiguous_axis(load)
@@ -225,21 +233,57 @@ class Elements:
     def store(self, store: Op) -> None:
         tile, grid = store.operands[0], self.layout.grid
         values = [numbers.to_store(x, tile.dtype, self.target) for x in self.all_of(tile)]
-        places, run = self.places(tile.axes), self._run(store, tile.axes)
+        run = self._run(store, tile.axes)
         # Threads along a side that the tile lacks hold copies, and the first of them stores.
         held = [bit for axis in tile.axes for bit in self.layout.spread(axis).side]
         spare = tuple(bit for bit in grid.major + grid.minor if bit not in held)
         is_first = ByThread.along(tuple(sorted(spare))).value().eq(0)
 
-        def put(lanes: int) -> None:
-            here = self.inner()
-            for first in range(0, len(places), lanes):
-                place, vector = places[first], gpu_ops.pack(values[first : first + lanes])
-                where = is_first & here.exists(tile.axes, place)
-                gpu_ops.put(self.tensor(store), here.address(store, place), vector, where)
-
         is_wide = self.is_aligned(store, run) if run > 1 else ops.const(False, BOOL)
-        ops.when(is_wide, lambda: put(run), lambda: put(1))
+
+        def put_at(outer: Elements, places: list[Place], own: Sequence[Value]) -> Sequence[Value]:
+            def put(lanes: int) -> None:
+                here = outer.inner()
+                for first in range(0, len(places), lanes):
+                    place, vector = places[first], gpu_ops.pack(own[first : first + lanes])
+                    where = is_first & here.exists(tile.axes, place)
+                    gpu_ops.put(self.tensor(store), here.address(store, place), vector, where)
+
+            ops.when(is_wide, lambda: put(run), lambda: put(1))
+            return own
+
+        self._by_rows(tile.axes, values, put_at)
+
+    def _by_rows(
+        self,
+        axes: Axes,
+        values: Sequence[Value],
+        visit: Callable[[Elements, list[Place], Sequence[Value]], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """`visit` this thread's places and their `values`, and give what it makes of those.
+
+        Where code must be short, that is a loop over rows. Registers cannot be indexed, so each
+        trip takes the first row's values, and its own join the end of the queue.
+        """
+        places = self.places(axes)
+        if self.target.unrolls or len(axes) < 2:
+            return visit(self, places, values)
+        major = next(axis for axis in axes if axis in self.layout.major)
+        spread, home = self.layout.spread(major), self.home(major)
+        assert spread.run == 1
+        width = len(values) // len(home)
+
+        def trip(offset: Value, queue: Sequence[Value]) -> Sequence[Value]:
+            row = Position(home[0].base + offset.to(I32), spread.room - 1)
+            some: list[Place] = [{**x, major: row} for x in places[: len(places) // len(home)]]
+            return [*map(_copied, queue[width:]), *visit(self.inner(), some, queue[:width])]
+
+        return ops.loop(0, spread.room, spread.offset(1), values, trip)
+
+
+def _copied(x: Value) -> Value:
+    """A loop's own vectors may not trade places."""
+    return gpu_ops.pack([gpu_ops.element(x, lane) for lane in range(x.lanes)])
 
 
 def _key(tile: Value, place: Place) -> tuple[Any, ...]:

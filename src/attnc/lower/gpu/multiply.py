@@ -23,6 +23,7 @@ _FMAS_PER_TRIP = 256
 class Multiplication:
     def __init__(self, layout: Layout, major: Axis, minor: Axis, over: Axis) -> None:
         self._instruction = instruction = layout.grid.instruction
+        self._fmas_per_trip = _FMAS_PER_TRIP if layout.grid.target.unrolls else 0
         self._down, self._across = down, across = layout.spread(major), layout.spread(minor)
         self._depth = depth = layout.grid.depth(over.size)
         self.resident = Reading(
@@ -102,7 +103,7 @@ class Multiplication:
     ) -> list[Value]:
         """Each step reads a column and a row, and adds their outer product."""
         room, steps = self._depth.room, self._depth.run
-        while room % (2 * steps) == 0 and 2 * steps * len(sums) <= _FMAS_PER_TRIP:
+        while room % (2 * steps) == 0 and 2 * steps * len(sums) <= self._fmas_per_trip:
             steps *= 2
 
         def trip(start: Value, sums: Sequence[Value]) -> Sequence[Value]:

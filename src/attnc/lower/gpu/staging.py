@@ -82,7 +82,7 @@ class Stage:
         ]
         self.sheet, chosen = shelves.sheet(tile.label, dtype, rooms, read, writes)
         self._shape = shapes[chosen]
-        self.is_wide = self._lanes > 1
+        self.is_wide = self._lanes > 1 and grid.target.unrolls
         is_direct = self._source is dtype and not self._turns and may_write_early
         self.is_async = grid.target.copies_async and self.is_wide and is_direct
 
@@ -175,6 +175,8 @@ class Stage:
     def finish(self, here: Elements, vectors: Sequence[Value]) -> None:
         if self.is_async:
             gpu_ops.wait(self.sheet.memory)
+        elif not self._grid.target.unrolls:
+            self._in_turns(here)
         else:
             ops.when(self._is_aligned(here), lambda: self._put(vectors), lambda: self._singly(here))
 
@@ -224,6 +226,34 @@ class Stage:
                 gpu_ops.put(self.sheet.memory, *move)
 
         ops.repeat(0, count, at_once * threads, move)
+
+    def _in_turns(self, outside: Elements) -> None:
+        """All of the work as one short loop, in which each thread puts one vector."""
+        assert not self._turns
+        load, lanes, threads = self._load, self._lanes, self._grid.threads
+        length, width = map(self._rooms.__getitem__, self._order)
+        per_row, count = length // lanes, length // lanes * width
+        is_aligned = outside.is_aligned(load, lanes) if load and lanes > 1 else None
+
+        def move(start: Value) -> None:
+            here, number = outside.inner(), gpu_ops.thread() + start.to(I32)
+            row = quotient(number, per_row)
+            along = Position((number - row * per_row) * lanes, length - lanes)
+            place = {self._along: along, self._across: Position(row, (count + threads) // per_row)}
+            places = [place | {self._along: along.moved(lane)} for lane in range(lanes)]
+            if load is None or is_aligned is None:
+                row_of = [self._single(here, place)]
+            else:
+                (vector,) = ops.branch(
+                    is_aligned,
+                    lambda: [here.inner().get(load, place, self._raw, lanes)],
+                    lambda: [here.inner().gather(load, places, self._raw)],
+                )
+                row_of = [self._converted(gpu_ops.element(vector, lane)) for lane in range(lanes)]
+            inside = True if count % threads == 0 else number < count
+            gpu_ops.put(self.sheet.memory, self.sheet.offset(place), gpu_ops.pack(row_of), inside)
+
+        ops.repeat(0, count, threads, move)
 
     def _single(self, here: Elements, place: Place) -> Value:
         if self._load and len(self._load.results[0].axes) == len(self._order):
