@@ -19,6 +19,7 @@ _MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
 _BLOCK_TILES = 32
 _LARGEST_TILE = 128  # of rows, and of keys
 _FEWEST_THREADS, _MOST_THREADS = 64, 512
+_FEWEST_SOFTWARE_THREADS = 16  # a CPU has no latency to hide, only vectors to fill
 _COLUMNS_PER_REPEAT = 128  # scores are computed again for no narrower pieces, if that can be helped
 
 
@@ -99,7 +100,8 @@ def _pieces(given: int | None, size: int, least: int) -> list[int]:
 
 def _subgroups(schedule: Schedule, target: Gpu) -> list[tuple[int, int, int]]:
     given, most = schedule.subgroups, target.most_threads // target.lanes
-    fewest = max(1, _FEWEST_THREADS // target.lanes)
+    threads = _FEWEST_SOFTWARE_THREADS if target.is_software else _FEWEST_THREADS
+    fewest = max(1, threads // target.lanes)
     counts = _powers(fewest, min(most, _MOST_THREADS // target.lanes))
     if given is not None:
         counts = [given if isinstance(given, int) else math.prod(given)]

@@ -23,6 +23,7 @@ _OPERATIONS_PER_SCORE = 8
 _TYPICAL_VISIBLE_KEYS = 1024
 _SPARE_REGISTERS = 36  # addresses, lengths and fragments on their way
 _PAD_BYTES = 16
+_STAGING_MOVES = 3  # a get, a put, and a get that is switched off
 
 
 class Candidate(NamedTuple):
@@ -105,7 +106,8 @@ class Estimate:
         is_async = target.copies_async and is_whole and is_direct
         underway = 0 if is_async else max(firsts + lasts) / self._grid.threads / 4
         held = self._rows.own * sum(x.own for x in self._pieces) * self._element_bytes / 4
-        for tactics in _tactics(self._type, is_whole, is_async):
+        underway *= target.unrolls
+        for tactics in _tactics(self._type, is_whole, is_async, target.unrolls):
             shared = sum(firsts + lasts) + weights * len(lasts)
             shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
             if is_whole:
@@ -131,6 +133,8 @@ class Estimate:
         fetched = size * (keys.room * (depth + width) + rows.room * depth * (self._steps > 1))
         products = rows.room * keys.room * (depth + width)
         others = rows.room * (_OPERATIONS_PER_SCORE * keys.room + width + (12 << len(grid.minor)))
+        if self._target.is_software:  # it moves each thread's words one by one; the rest is free
+            return (read + _STAGING_MOVES * fetched) / size + rows.room * (keys.room + 16)
         units = (
             products / _MATRIX_FMAS if self._type else 0,
             (others + (0 if self._type else products)) / _PLAIN_FMAS,
@@ -146,8 +150,12 @@ class Estimate:
 
 
 @cache
-def _tactics(matrix_type: DType | None, is_whole: bool, is_async: bool) -> list[Tactics]:
+def _tactics(
+    matrix_type: DType | None, is_whole: bool, is_async: bool, unrolls: bool
+) -> list[Tactics]:
     """A copy that goes straight into its sheet needs that sheet all the while."""
+    if not unrolls:  # a loop cannot keep what it has fetched in registers
+        return [Tactics(matrix_type, False, False, overlays) for overlays in (False, True)]
     return [
         Tactics(matrix_type, prefetches, holds, overlays)
         for prefetches, overlays in ((True, False), (True, True), (False, True))

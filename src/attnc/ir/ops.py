@@ -7,7 +7,7 @@ from typing import Literal
 
 from attnc.ir.builder import current
 from attnc.ir.dtypes import BOOL, INDEX, DType
-from attnc.ir.nodes import Axes, Axis, Operand, Tensor, Value, union
+from attnc.ir.nodes import Axes, Axis, Operand, Tensor, Value, lane_axes, union
 
 Reduction = Literal["add", "max", "min", "or", "and"]
 
@@ -164,8 +164,8 @@ def loop(
     def run(index: Value, *carried: Value) -> Sequence[Value]:
         updated = []
         for old, new in zip(carried, body(index, carried), strict=True):
-            # Values that trade places need a copy, since each is updated where it lies.
-            moves = new.axes and new is not old and new in carried
+            # Tiles that trade places need a copy, since each is updated where it lies.
+            moves = new.axes != lane_axes(new.lanes) and new is not old and new in carried
             updated.append(broadcast(keep(new) if moves else new, old.axes))
         return updated
 

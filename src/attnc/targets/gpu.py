@@ -49,6 +49,7 @@ class Gpu:
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
     most_bindings: int = 8  # on Vulkan, the storage buffers that one kernel may use
+    is_software: bool = False  # a CPU that plays a GPU
     # Eight lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
     wide_read_lanes: tuple[int, ...] = (1, 2, 4)
 

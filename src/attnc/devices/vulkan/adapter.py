@@ -22,8 +22,11 @@ _KINDS = {
     "Unknown": "unknown",
     "CPU": "software",
 }  # best first
+_NVIDIA, _AMD, _INTEL, _LLVMPIPE = 0x10DE, 0x1002, 0x8086, 0x10005
+# Vulkan does not tell. On a CPU this only bounds the code, which takes long to compile.
+_REGISTERS = {_NVIDIA: 255, _AMD: 256, _LLVMPIPE: 256}
 # A driver may choose a subgroup size for each shader. These never go below so many lanes.
-_FEWEST_LANES = {0x10DE: 32, 0x1002: 32, 0x8086: 8, 0x10005: 16}  # NVIDIA, AMD, Intel, llvmpipe
+_FEWEST_LANES = {_NVIDIA: 32, _AMD: 32, _INTEL: 8, _LLVMPIPE: 16}
 _FEWEST_LANES_ELSEWHERE = 4  # what WebGPU promises
 _ASK_LANES = """
 @group(0) @binding(0) var<storage, read_write> answer: u32;
@@ -59,8 +62,13 @@ class Adapter:
 
     @lazy_property
     def target(self) -> Gpu:
+        floor = GPUS["vulkan"]
+        registers = _REGISTERS.get(self.vendor_id, floor.registers)
         return replace(
-            GPUS["vulkan"],
+            floor,
+            registers=registers,
+            workgroup_registers=registers * floor.most_threads,
+            is_software=self.is_software,
             lanes=self._lanes() if self.has_subgroups else 1,
             memory_limit_bytes=self.shared_bytes,
             most_threads=self.most_threads,

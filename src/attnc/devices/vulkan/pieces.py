@@ -53,10 +53,10 @@ class Piece:
         entries, spans = origins["b"], dict(self.ranges)
         for name in {"kv_lengths", "q_offsets", "page_table", "sinks"}.intersection(tensors):
             tensors[name] = _sliced(tensors[name], 0, origins["h" if name == "sinks" else "b"])
-        for dim in op.indirect.intersection(_STARTS):
-            starts = tensors[_STARTS[dim]].numpy()[entries.start : entries.stop + 1]
-            tensors[_STARTS[dim]] = view_of(dim, starts - starts[0])
-            spans[dim] = range(starts[0], starts[-1])
+        for tokens in op.indirect.intersection(_STARTS):
+            starts = tensors[_STARTS[tokens]].numpy()[entries.start : entries.stop + 1]
+            tensors[_STARTS[tokens]] = view_of(tokens, starts - starts[0])
+            spans[tokens] = range(starts[0], starts[-1])
         for name, operand in op.operands.items():
             for dim, axes in enumerate(operand.dims):
                 if axes and axes[0] in spans and tensors[name].shape[dim] == whole.count(axes):

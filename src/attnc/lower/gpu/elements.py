@@ -276,14 +276,9 @@ class Elements:
         def trip(offset: Value, queue: Sequence[Value]) -> Sequence[Value]:
             row = Position(home[0].base + offset.to(I32), spread.room - 1)
             some: list[Place] = [{**x, major: row} for x in places[: len(places) // len(home)]]
-            return [*map(_copied, queue[width:]), *visit(self.inner(), some, queue[:width])]
+            return [*queue[width:], *visit(self.inner(), some, queue[:width])]
 
         return ops.loop(0, spread.room, spread.offset(1), values, trip)
-
-
-def _copied(x: Value) -> Value:
-    """A loop's own vectors may not trade places."""
-    return gpu_ops.pack([gpu_ops.element(x, lane) for lane in range(x.lanes)])
 
 
 def _key(tile: Value, place: Place) -> tuple[Any, ...]:
