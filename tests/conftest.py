@@ -39,6 +39,13 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture(scope="session")
+def stand_in_library(tmp_path_factory):
+    from support import stand_in
+
+    return stand_in.build(tmp_path_factory.mktemp("driver"))
+
+
 class Compiles:
     """Counts the logger's `compiled` lines, starting from an empty cache in `folder`."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from attnc.calls.bind import on_host, views_of
-from attnc.calls.identity import identify
+from attnc.calls.identity import can_repeat, identify
 from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.errors import InputError
@@ -126,7 +126,7 @@ def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
         return attend(q, k, v, options)
     call = prepare(views_of(q, k, v, options), options)
     ready = ready_for(call, options)
-    if key is not None:
+    if key is not None and can_repeat(call, addresses):
         if len(_recent) >= _MOST_REMEMBERED:
             _recent.clear()
         _recent[key] = ready

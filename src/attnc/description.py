@@ -14,7 +14,7 @@ from attnc.calls.bind import Mods, bind, trace_mods, views_of
 from attnc.calls.options import Options
 from attnc.errors import InputError
 from attnc.ir.dtypes import UNSIGNED
-from attnc.op.arrays import View, dense_strides, element_type, is_torch, view_of
+from attnc.op.arrays import View, dense_strides, element_type, is_gpu_tensor, is_torch, view_of
 from attnc.op.attention_op import GROUP, INDIRECT, AttentionOp, Operand, regime_for
 from attnc.op.call import Call
 from attnc.op.formula import SMALL
@@ -142,6 +142,9 @@ class Description:
             raise InputError(f"This op from MLIR takes no {refused[0]}; leave it out.")
         arrays = {name: values[node] for name, node in wiring.operands.items()}
         scale = {"scale": float(arrays["scale"])} if "scale" in arrays else {}
+        if tensors := list(filter(is_gpu_tensor, arguments)):
+            made_here = [x for x in self.op.operands if x in arrays and wiring.place_of(x) is None]
+            arrays |= {name: _sent(arrays[name], tensors[0].device) for name in made_here}
         views = {
             name: view_of(name, laid_out(arrays[name], operand))
             for name, operand in self.op.operands.items()
@@ -160,9 +163,7 @@ class Description:
         def finish(results: Any) -> Any:
             several = results if isinstance(results, tuple) else (results,)
             values.results = dict(zip(op.results, several, strict=True))
-            made = [np.require(values[node], None, ["C", "W"]) for node in wiring.results]
-            if any(map(is_torch, arguments)):
-                made = list(map(as_torch, made))
+            made = [_finished(values[x], any(map(is_torch, arguments))) for x in wiring.results]
             return made[0] if len(made) == 1 else tuple(made)
 
         return Bound(call, finish)
@@ -193,12 +194,28 @@ def _positional(wiring: Wiring, arguments: list[Any], run_time: dict[str, Any]) 
     return [each.checked(value) for each, value in zip(wiring.arguments, arguments, strict=True)]
 
 
-def laid_out(array: Array, operand: Operand) -> Array:
+def _sent(array: Any, device: Any) -> Any:
+    """What the function makes by itself, such as a constant mask, joins its tensors on a GPU."""
+    if is_gpu_tensor(array):
+        return array
+    return as_torch(np.array(array, order="C")).pin_memory().to(device, non_blocking=True)
+
+
+def _finished(result: Any, torch: bool) -> Any:
+    if is_gpu_tensor(result):
+        return result.contiguous()
+    array = np.require(result, None, ["C", "W"])
+    return as_torch(array) if torch else array
+
+
+def laid_out(array: Any, operand: Operand) -> Any:
     """The array itself, unless it lacks the unit stride that was compiled in."""
     if operand.unit_dim is None or (dim := operand.unit_dim - len(operand.dims)) < -array.ndim:
         return array
-    if array.shape[dim] < 2 or array.strides[dim] == array.itemsize:
+    if array.shape[dim] < 2 or view_of("An operand", array).strides_bytes[dim] == array.itemsize:
         return array
+    if is_gpu_tensor(array):
+        return array.movedim(dim, -1).contiguous().movedim(-1, dim)
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, dim, -1)), -1, dim)
 
 

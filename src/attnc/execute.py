@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from attnc import devices
 from attnc.calls.options import Options, checked_schedule
 from attnc.calls.prepare import by_regime
+from attnc.calls.shapes import check_places
 from attnc.compiled import Compiled, compiled_op
 from attnc.devices.host_arrays import HostLaunch
 from attnc.devices.launcher import Job
@@ -61,6 +62,8 @@ def ready_for(call: Call, options: Options) -> Ready:
     """Compiled for the target that `options` name, or else for where the arrays lie."""
     place, emulate = call.tensors["q"].place, isinstance(options.target, devices.Emulated)
     target, schedule = devices.resolve(options.target, place), checked_schedule(options.schedule)
+    if call.op.backward:  # it has tensors that were added after binding
+        check_places(call.tensors)
     if place or isinstance(target, Gpu):  # before a compile that may take seconds
         check_runs(target, place, emulate=emulate)
     if schedule.fused is False:

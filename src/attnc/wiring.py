@@ -1,12 +1,14 @@
 """What a function does to its arguments before its attention op, and to the op's results after.
 
 It is a small graph that NumPy evaluates at each call. Reshapes, transposes, broadcasts and slices
-give views, so in the usual case nothing is copied.
+give views, so in the usual case nothing is copied. Tensors on a GPU stay there, and torch does the
+same to them.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -14,8 +16,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from attnc.calls.options import small_array
-from attnc.errors import InputError
+from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, I8, U8, DType
+from attnc.op.arrays import is_gpu_tensor, view_of
 from attnc.op.formula import Term
 from attnc.op.reference import Array, evaluate
 from attnc.spelling import spelled
@@ -73,6 +76,8 @@ class Argument(NamedTuple):
     def checked(self, value: Any) -> Array:
         if self.dtype is None:
             return np.zeros(())
+        if is_gpu_tensor(value):
+            return self._checked_on_gpu(value)
         array = small_array(self.name, value)
         if not self.shape and array.size == 1 and array.dtype.kind not in "cOSU":
             with np.errstate(all="ignore"):
@@ -84,14 +89,29 @@ class Argument(NamedTuple):
             array = (array & 1).view(np.bool_)
         if self.dtype is I8 and array.dtype == np.bool_:
             array = array.view(np.int8)
-        sizes = zip(self.shape, array.shape, strict=False)
-        fits = array.ndim == len(self.shape) and all(a in (None, b) for a, b in sizes)
-        if not fits or array.dtype != self.dtype.numpy:
-            raise InputError(
-                f"{self.name} has shape {array.shape} and type {array.dtype}, "
-                f"but the function takes {self}."
-            )
+        self._check(array.shape, array.dtype)
         return array
+
+    def _checked_on_gpu(self, tensor: Any) -> Any:
+        if not self.shape:
+            raise InputError(
+                f"{self.name} is on {tensor.device}, and reading it would wait for the GPU; "
+                "give a Python number."
+            )
+        if self.dtype is BOOL and view_of(self.name, tensor).dtype in (I8, U8):
+            tensor = (tensor & 1).bool()
+        if self.dtype is I8 and view_of(self.name, tensor).dtype is BOOL:
+            tensor = tensor.view(sys.modules["torch"].int8)
+        self._check(tuple(tensor.shape), view_of(self.name, tensor).dtype.numpy)
+        return tensor
+
+    def _check(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        sizes = zip(self.shape, shape, strict=False)
+        fits = len(shape) == len(self.shape) and all(a in (None, b) for a, b in sizes)
+        if not fits or (self.dtype and dtype != self.dtype.numpy):
+            raise InputError(
+                f"{self.name} has shape {shape} and type {dtype}, but the function takes {self}."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,8 +144,8 @@ class Values:
                     self._known[node] = self._compute(node)
         return self._known[root]
 
-    def _compute(self, node: Node) -> Array:
-        inputs = [self._known[source] for source in node.inputs]
+    def _compute(self, node: Node) -> Any:
+        inputs: list[Any] = [self._known[source] for source in node.inputs]
         shape = tuple(int(self._known[x]) if isinstance(x, Node) else x for x in node.shape)
         if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**56:
             raise InputError(f"For these arguments the function makes a tensor of shape {shape}.")
@@ -139,22 +159,29 @@ class Values:
             case "result":
                 return self.results[node.detail]
             case "reshape":
-                _require(inputs[0].size == math.prod(shape), "reshape", inputs[0], shape)
+                _require(
+                    math.prod(inputs[0].shape) == math.prod(shape), "reshape", inputs[0], shape
+                )
                 return inputs[0].reshape(shape)
             case "spread":
                 fits = tuple(shape[dim] for dim in node.detail) == inputs[0].shape
                 _require(fits, "transpose or broadcast", inputs[0], shape)
-                turned = inputs[0].transpose(np.argsort(node.detail).tolist())
-                new = [dim for dim in range(len(shape)) if dim not in node.detail]
-                return np.broadcast_to(np.expand_dims(turned, new), shape) if new else turned
+                return _spread(inputs[0], node.detail, shape)
             case "slice":
                 cuts = zip(node.detail, shape, strict=True)
                 piece = inputs[0][tuple(slice(a, a + n * step, step) for (a, step), n in cuts)]
                 _require(piece.shape == shape, "slice", inputs[0], shape)
-                return np.asarray(piece)
+                return piece if is_gpu_tensor(piece) else np.asarray(piece)
+            case "cast" if is_gpu_tensor(inputs[0]):
+                return inputs[0].to(getattr(sys.modules["torch"], node.dtype.long_name))
             case "cast":
                 return inputs[0].astype(node.dtype.numpy)
         for array in inputs:
+            if is_gpu_tensor(array):
+                raise UnsupportedError(
+                    "The function computes on its tensors outside the attention op, which attnc "
+                    "does on the host; pass host arrays."
+                )
             _require(array.shape in ((), shape), "combine", array, shape)
         positions = np.indices(shape, sparse=True)
 
@@ -164,9 +191,18 @@ class Values:
         return np.broadcast_to(evaluate(node.detail, leaf).astype(node.dtype.numpy), shape)
 
 
+def _spread(array: Any, dims: Sequence[int], shape: tuple[int, ...]) -> Any:
+    order, on_gpu = np.argsort(dims).tolist(), is_gpu_tensor(array)
+    turned = array.permute(order) if on_gpu else array.transpose(order)
+    if len(dims) == len(shape):
+        return turned
+    widened = turned[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)]
+    return widened.broadcast_to(shape) if on_gpu else np.broadcast_to(widened, shape)
+
+
 def _require(holds: bool, verb: str, array: Array, shape: tuple[int, ...]) -> None:
     if not holds:
         raise InputError(
-            f"For these arguments the function would {verb} a tensor of shape {array.shape} "
+            f"For these arguments the function would {verb} a tensor of shape {tuple(array.shape)} "
             f"into shape {shape}; check that their dynamic sizes agree."
         )

@@ -2,7 +2,7 @@
 
 For each sequence it notes starts, a length and an offset that are safe to read by, and whether
 they are the caller's own. If they are not, the sequence's rows come out as NaN. Whatever
-`q_starts` holds, every row belongs to exactly one sequence.
+the starts hold, every token belongs to exactly one sequence.
 """
 
 from __future__ import annotations
@@ -57,20 +57,12 @@ class Clamped:
             noted[name] = safe
             agreements.append(safe.eq(given))
 
-        if "q_starts" in self._tensors:
-            tokens, given_stop = self._size(TOKEN), self._given("q_starts", b + 1)
-            start = ops.minimum(_greatest(b, lambda i: self._given("q_starts", i + 1)), tokens)
-            stop = ops.where(b + 1 < self._sequences, ops.clamp(given_stop, start, tokens), tokens)
-            note("q_starts", self._given("q_starts", b), start)
-            note("q_stops", given_stop, stop)
-        if "kv_starts" in self._tensors:
-            tokens, start, stop = (
-                self._size(KV_TOKEN),
-                *(self._given("kv_starts", x) for x in (b, b + 1)),
-            )
-            note("kv_starts", start, ops.clamp(start, 0, tokens))
-            note("kv_stops", stop, ops.clamp(stop, noted["kv_starts"], tokens))
-            room = noted["kv_stops"] - noted["kv_starts"]
+        for side, tokens in (("q", TOKEN), ("kv", KV_TOKEN)):
+            if (name := f"{side}_starts") in self._tensors:
+                start, stop = self._stretch(name, b, self._size(tokens))
+                note(name, self._given(name, b), start)
+                note(f"{side}_stops", self._given(name, b + 1), stop)
+                room = stop - start if side == "kv" else room
         length, offset = self._optional("kv_lengths", b), self._optional("q_offsets", b)
         safe = ops.clamp(length, 0, room)
         if "page_table" in self._tensors:
@@ -80,6 +72,12 @@ class Clamped:
         noted["sound"] = functools.reduce(operator.and_, agreements).to(INDEX)
         for name, value in noted.items():
             ops.store(self._table, [b, _COLUMNS.index(name)], value)
+
+    def _stretch(self, name: str, b: Value, tokens: Value) -> tuple[Value, Value]:
+        """As if the starts began at 0, never fell, and ended at `tokens`."""
+        start = ops.minimum(_greatest(b, lambda i: self._given(name, i + 1)), tokens)
+        stop = ops.clamp(self._given(name, b + 1), start, tokens)
+        return start, ops.where(b + 1 < self._sequences, stop, tokens)
 
     def _has_stray_page(self, b: Value, keys: Value) -> Value:
         def is_stray(position: Value) -> Value:

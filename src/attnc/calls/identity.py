@@ -6,19 +6,33 @@ has emptied the caches. A model makes the same call in every layer, so it is che
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from attnc.calls.options import Options
-from attnc.op.arrays import fingerprint, is_torch, view_of, wants_gradient
+from attnc.op.arrays import fingerprint, is_gpu_tensor, is_torch, view_of, wants_gradient
+from attnc.op.call import Call
 from attnc.op.schedule import Schedule
 
 _PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
 _MOST_ELEMENTS = 1 << 14  # a larger page table means so much work that checking it hardly counts
 _UNKNOWN = object()
 _SETTINGS = tuple(name for name in Options._fields if name != "mask")
+# Options that may stay on a GPU, with the name and the type under which a kernel reads each.
+_RESIDENT = {
+    name: (name, "int64") for name in ("kv_lengths", "page_table", "q_starts", "kv_starts")
+}
+_RESIDENT |= {"q_offset": ("q_offsets", "int64"), "sinks": ("sinks", "float32")}
+
+
+class _Converted(int):
+    """The address of a tensor that was made for one call, and lives as long as this does."""
+
+    tensor: Any
 
 
 def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[tuple[str, int]]]:
@@ -26,17 +40,39 @@ def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[t
     scale, mask, *others = options
     settings = (scale, *others)
     types = tuple(map(type, settings))  # since 1, 1.0 and True are equal
+    addresses: list[tuple[str, int]] = []
     if not _PLAIN.issuperset(types):
         settings = tuple(map(_contents, _SETTINGS, settings))
         if _UNKNOWN in settings:
             return None, []
-    key, addresses = [settings, types], []
+        addresses = _resident(options)
+    key = [settings, types]
     for name, array in (("q", q), ("k", k), ("v", v), ("mask", mask))[: 3 if mask is None else 4]:
         if (found := fingerprint(array)) is None:
             return None, []
         key.append(found[0])
         addresses.append((name, found[1]))
     return tuple(key), addresses
+
+
+def _resident(options: Options) -> list[tuple[str, int]]:
+    addresses: list[tuple[str, int]] = []
+    for option, (name, dtype) in _RESIDENT.items():
+        if is_gpu_tensor(value := getattr(options, option)):
+            tensor = value.to(getattr(sys.modules["torch"], dtype)).contiguous()
+            address = _Converted(tensor.data_ptr())
+            address.tensor = tensor
+            addresses.append((name, address))
+    return addresses
+
+
+def can_repeat(call: Call, addresses: list[tuple[str, int]]) -> bool:
+    """Not if the call made more of an option on a GPU than a dense copy there."""
+    return all(
+        (view := call.tensors[name]).place and math.prod(view.shape) == address.tensor.numel()
+        for name, address in addresses
+        if isinstance(address, _Converted)
+    )
 
 
 def _contents(name: str, value: Any) -> Hashable:
@@ -50,7 +86,7 @@ def _contents(name: str, value: Any) -> Hashable:
     if wants_gradient(value):
         return _UNKNOWN
     view = view_of(name, value)
-    if view.place:
-        return _UNKNOWN
+    if view.place:  # what it holds is never looked at
+        return (view.dtype, view.shape, view.place) if name in _RESIDENT else _UNKNOWN
     raw = view.raw()
     return (view.dtype, view.shape, raw.tobytes()) if raw.size <= _MOST_ELEMENTS else _UNKNOWN

@@ -13,7 +13,7 @@ import numpy as np
 
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
-from attnc.op.arrays import View, is_torch, view_of
+from attnc.op.arrays import View, is_gpu_tensor, is_torch, view_of
 from attnc.op.formula import SMALL, Formula, Kind, Term
 
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # each converts to the next
@@ -68,6 +68,9 @@ class Trace:
             if value.trace is not self:
                 raise Untraceable("it uses a traced value kept from an earlier call; recompute it")
             return value
+        if is_gpu_tensor(value) and value.numel() == 1:  # reading it here would wait for the GPU
+            view = view_of("an array that it captures", value.reshape(1))
+            return self.look_up(view, [self.const(0)])
         number = _number_in(value)
         kind, name = _kind_of_number(number), f"number{len(self.numbers)}"
         if kind == "int" and not -(2**63) <= number < 2**63:
@@ -180,7 +183,8 @@ class Table:
         numbers = [_number_in(index) for index in chosen]
         _check_look_up(self.view, map(_kind_of_number, numbers))
         spots = zip(numbers, self.view.shape, strict=True)
-        return self.view.numpy()[tuple(int(min(max(i, -n), n - 1)) for i, n in spots)]
+        array = self.array if is_gpu_tensor(self.array) else self.view.numpy()
+        return array[tuple(int(min(max(i, -n), n - 1)) for i, n in spots)]
 
 
 class Traced:

@@ -61,12 +61,7 @@ def emulate(
             workspaces.append(Workspace(tensor.name, shape, tensor.dtype.numpy))
             memories[tensor.name] = workspaces[-1]
         for kernel in program.kernels:
-            if kernel.threads % target.lanes or kernel.threads > target.most_threads:
-                raise EmulationFault(f"{target.name} has no workgroups of {kernel.threads} threads")
-            items, step = range(sizes[kernel.items].item()), _BATCH_THREADS // kernel.threads
-            for start in items[::step]:
-                batch = run.start(kernel, items[start : start + step])
-                batch.block(kernel.body, [batch.item_of[:, None, None]])
+            run.kernel(kernel, range(sizes[kernel.items].item()))
             for workspace in workspaces:
                 workspace.settle()
 
@@ -103,6 +98,16 @@ class _Run:
     memories: Mapping[str, GlobalMemory]
     scalars: Mapping[str, float]
     banks: Banks | None
+
+    def kernel(self, kernel: Kernel, items: range) -> None:
+        if kernel.threads % self.target.lanes or kernel.threads > self.target.most_threads:
+            raise EmulationFault(
+                f"{self.target.name} has no workgroups of {kernel.threads} threads"
+            )
+        step = _BATCH_THREADS // kernel.threads
+        for start in range(0, len(items), step):
+            batch = self.start(kernel, items[start : start + step])
+            batch.block(kernel.body, [batch.item_of[:, None, None]])
 
     def start(self, kernel: Kernel, items: range) -> _Frame:
         shared = SharedMemory(kernel, len(items))
