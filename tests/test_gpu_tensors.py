@@ -236,18 +236,20 @@ def test_merge(rng, gpu):
         attnc.merge([outs[0], parts[1][0]], lses)
 
 
-@pytest.mark.parametrize("name", ["dynamic", "wrapped"])
-def test_an_op_from_mlir_takes_tensors(rng, gpu, name):
-    op = attnc.read_mlir(Path(__file__).with_name("mlir") / f"{name}.mlir")[0]
-    given = [
-        rng.random([size or 24 for size in each.shape]).astype(each.dtype.numpy)
-        for each in op.arguments
-    ]
-    tensors = [gpu.send(x)[0] if x.ndim else x for x in given]
-    kernel = attnc.compile(op, "gfx942")
+def test_an_op_from_mlir_takes_tensors(rng, gpu, tmp_path):
+    path = Path(__file__).with_name("mlir") / "wrapped.mlir"
+    given = [rng.random(shape, "f4") for shape in ((1, 20, 2, 8), (2, 24, 16))]
+    with pytest.raises(attnc.UnsupportedError, match="outside the attention op"):
+        attnc.compile(attnc.read_mlir(path)[0], "gfx942", SMALL)(*gpu.send(*given))
+    # Without its residual it only transposes, reshapes and slices, and makes a mask.
+    text = path.read_text().replace(
+        "join(%9 : tensor<1x?x2x8xf32>)", "join(%8 : tensor<1x2x?x8xf32>)"
+    )
+    (tmp_path / "a.mlir").write_text(text.replace("%10 : tensor<1x?x2x8", "%10 : tensor<1x2x?x8"))
+    (op,), tensors = attnc.read_mlir(tmp_path / "a.mlir"), gpu.send(*given)
     with gpu.no_waiting():
-        result = kernel(*tensors)
-    np.testing.assert_allclose(home(result), attnc.compile(op)(*given), atol=5e-3)
+        result = attnc.compile(op, "gfx942", SMALL)(*tensors)
+    np.testing.assert_allclose(home(result), attnc.compile(op)(*given), atol=1e-6)
 
 
 def test_mistakes(rng, gpu):
