@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import time
@@ -181,7 +182,8 @@ def _obtain(
         if entry is None:
             started = time.perf_counter()
             lowering = lower()
-            entry = _header(lowering, report()), lowering.code
+            # Through JSON, so that a report is the same whether or not it came from the disk.
+            entry = json.loads(json.dumps(_header(lowering, report()))), lowering.code
             _log.info(
                 "compiled %s on %s in %.2f s", what, target.name, time.perf_counter() - started
             )

@@ -73,7 +73,7 @@ class Argument(NamedTuple):
     def __str__(self) -> str:
         return spelled(self.shape, self.dtype) if self.dtype else "anything"
 
-    def checked(self, value: Any) -> Array:
+    def checked(self, value: Any) -> Any:
         if self.dtype is None:
             return np.zeros(())
         if is_gpu_tensor(value):
