@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from support import stand_in
-from support.accuracy import assert_accurate
+from support.accuracy import assert_accurate, check
 from support.arrays import as_numpy, as_torch, pack, paginate, qkv
+from support.random_calls import random_calls
 from support.stand_in.tensors import on_cards
 
 import attnc
-from attnc import gradients
+from attnc import devices, gradients
+from attnc.op.arrays import view_of
 
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -67,6 +69,10 @@ def home(result):
     return tuple(map(home, result)) if isinstance(result, tuple) else as_numpy(result.cpu())
 
 
+def target_of(gpu):
+    return devices.resolve(None, view_of("A probe", *gpu.send([0])).place).name
+
+
 def arrays(rng, queries=20, keys=37, **shape):
     return qkv(rng, queries, keys, **{"batch": (2,), "heads": 1, "dtype": "f16"} | shape)
 
@@ -109,6 +115,26 @@ def test_side_streams_and_graphs(rng, gpu):
         q.neg_()
         graph.replay()
     assert_accurate(home(result), -given[0], *given[1:])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "seed"),
+    [
+        *(pytest.param("real", seed, marks=pytest.mark.gpu) for seed in range(30)),
+        *(pytest.param("gfx942", seed, marks=pytest.mark.thorough) for seed in range(8)),
+    ],
+    indirect=["gpu"],
+)
+def test_random_calls_in_place_and_from_the_host(gpu, seed):
+    target = target_of(gpu)
+    for q, k, v, options in random_calls(seed, 2, longest=65 if hasattr(gpu, "driver") else 260):
+        q = q.astype("f4") if q.dtype == "f8" else q
+        k, v = (x.astype("f4") if x.dtype == "f8" else x for x in (k, v))
+        options["schedule"] = None
+        check(q, k, v, target=target, **options)
+        there = {x: gpu.send(y)[0] for x, y in options.items() if isinstance(y, np.ndarray)}
+        result = attnc.attention(*gpu.send(q, k, v), **options | there)
+        assert_accurate(home(result), q, k, v, **options)
 
 
 @TWICE
@@ -211,7 +237,7 @@ def test_gradients_of_packed_sequences(rng, gpu):
 @TWICE
 def test_a_kernel_takes_lengths_from_either_side(rng, gpu, tmp_path):
     *tensors, lengths = gpu.send(*(given := arrays(rng)), [30, 2])
-    target = attnc.devices.resolve(None, attnc.op.arrays.view_of("q", tensors[0]).place).name
+    target = target_of(gpu)
     kernel = attnc.compile(attnc.describe(*tensors), target, SMALL)
     for each in (lengths, [30, 2]):
         assert_accurate(home(kernel(*tensors, kv_lengths=each)), *given, kv_lengths=[30, 2])
