@@ -25,6 +25,12 @@ def test_compile_follows_the_target_of_describe_unless_it_is_given_one(arrays):
     assert attnc.compile(attnc.describe(*arrays, target="scalar")).report["target"] == "scalar"
 
 
+def test_a_limit_above_the_chips_own_gives_way_to_it(arrays):
+    report = attnc.compile(attnc.describe(*arrays), "gfx942", SMALL, memory_limit=10**6).report
+    assert report["memory_limit_bytes"] == 65_536
+    assert any("more than gfx942 has" in note for note in report["notes"])
+
+
 def test_an_emulated_kernel_serves_new_arrays_and_lengths(rng, arrays):
     kernel = attnc.compile(attnc.describe(*arrays), "gfx942", SMALL, emulate=True)
     for queries, keys in ((20, 37), (20, 37), (3, 50)):

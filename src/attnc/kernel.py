@@ -28,6 +28,7 @@ from attnc.op.call import Call
 from attnc.op.schedule import Schedule
 from attnc.targets import find_target
 from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 _MOST_REMEMBERED = 64
 
@@ -103,6 +104,11 @@ def compile(
     limit = machine.memory_limit_bytes if memory_limit is None else memory_limit
     if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or not 0 < limit < 2**40:
         raise InputError(f"memory_limit is {limit!r}; give a positive number of bytes.")
+    most = machine.memory_limit_bytes
+    # A chip's shared memory is fixed. A Vulkan kernel may be meant for an adapter with more.
+    if isinstance(machine, Gpu) and machine.vendor != "vulkan" and limit > most:
+        note = f"memory_limit={limit} is more than {machine.name} has, so {most:,} bytes apply."
+        op, limit = replace(op, notes=(*op.notes, note)), most
     op = op.with_static_lengths() if flag("static", static) else op
     given = op.options.schedule if schedule is None else schedule
     request = Request(checked_schedule(given), machine, operator.index(limit))

@@ -14,7 +14,6 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from attnc.emit import ptxas
 from attnc.targets.cpu import Cpu
 from attnc.targets.gpu import Gpu
 
@@ -33,6 +32,8 @@ def cache_key(target: Cpu | Gpu, *request: object) -> str:
     """`request` is all else that shapes the code. Its `repr` must say all of it."""
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(target)]
     if isinstance(target, Gpu) and target.vendor == "nvidia":
+        from attnc.emit import ptxas
+
         machine.append(ptxas.find())  # the search heeds what it reports
     return hashlib.sha256(repr((_compiler_digest(), machine, request)).encode()).hexdigest()
 
