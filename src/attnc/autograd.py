@@ -6,7 +6,6 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 
 from attnc.calls.bind import Mods, trace_mods, views_of
@@ -44,7 +43,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, dropout: Dropout | None = N
     unkept = dict.fromkeys(["mask", "score_mod", "mask_mod", "schedule", "target"])
     unkept |= {} if inputs.sinks is None else {"sinks": None}
     settings = Options(*map(_frozen, options._replace(**unkept)))._replace(target=options.target)
-    tables = [as_tensor("a table", view.owner) for view in mods.tables]
+    tables = [as_tensor("a table", x.owner if is_torch(x.owner) else x) for x in mods.tables]
     record = _Record(settings, mods._replace(tables=()), dropout)
     out, lse = _Attention.apply(
         lambda: run_forward(call, options, dropout), record, *inputs, *tables
@@ -69,12 +68,16 @@ def _check_supported(inputs: Gradients, options: Options) -> None:
 
 
 def as_tensor(name: str, array: Any) -> Any:
-    """A tensor whose changes torch would notice. Any other array is copied."""
-    if is_torch(array):
-        return array.clone() if array.is_inference() else array
+    """A tensor whose changes torch would notice. Any other array is copied, but not expanded."""
+    if is_torch(array) and not array.is_inference():
+        return array
     view = view_of(name, array)
-    bits = torch.from_numpy(np.array(view.raw().view(f"i{view.dtype.size_bytes}")))
-    return bits.view(getattr(torch, view.dtype.long_name))
+    distinct = (*(slice(None if step else 1) for step in view.strides_bytes), ...)
+    if is_torch(array):
+        return array[distinct].clone().expand(view.shape)
+    bits = torch.from_numpy(view.numpy()[distinct].copy().view(f"i{view.dtype.size_bytes}"))
+    values = bits.view(getattr(torch, view.dtype.long_name))
+    return values.to(str(view.place or "cpu")).expand(view.shape)
 
 
 def _frozen(value: Any) -> Any:

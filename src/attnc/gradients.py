@@ -114,8 +114,8 @@ def run_backward(
     for name, operand in operands.items():
         make = allocator(call.shape(name), operand.dtype, torch=is_torch(q.owner), place=q.place)
         results[name], _ = make()
-        if options.kv_lengths is not None and name in ("d_k", "d_v"):
-            results[name][...] = 0  # no item owns the slots past a length
+        if name in ("d_k", "d_v") and (options.kv_lengths is not None or op.unchecked):
+            results[name][...] = 0  # no item owns the keys that belong to no sequence
         call.tensors[name] = view_of(name, results[name])
     ready_for(call, options).run_once(call.tensors)
     shaped = {x: _shaped(call, x, results[f"d_{x}"], wanted[x], partial=partial) for x in wanted}

@@ -54,7 +54,8 @@ def formula(q, k, v, mask=None, sinks=None, *, keep=None, **options):
     is_empty = (logits == -torch.inf).all(-1, keepdim=True)
     logits = torch.where(is_empty, 0, logits)
     weights = torch.where(is_empty, 0, logits.softmax(-1))[..., :-1]
-    lse = torch.where(is_empty[..., 0], -torch.inf, logits.logsumexp(-1))
+    peak = logits.detach().amax(-1)  # without it, torch's gradient is wrong for a huge lse
+    lse = torch.where(is_empty[..., 0], -torch.inf, peak + (logits - peak[..., None]).logsumexp(-1))
     return (weights if keep is None else weights * keep) @ v * v_scale, lse
 
 

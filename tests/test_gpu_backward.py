@@ -1,0 +1,85 @@
+"""The backward pass and dropout on GPU targets, in the emulator."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.arrays import normal, qkv
+from support.differentiate import check_gradients
+from test_backward import check_packed
+from test_dropout import check_dropout
+
+import attnc
+from attnc.devices import Emulated
+from attnc.targets.gpu import GPUS
+
+CARDS = [name for name, gpu in GPUS.items() if gpu.vendor != "vulkan"]
+
+
+def on(name):
+    return Emulated(GPUS[name])
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("sm_80", "f16"),
+        ("gfx942", "bf16"),
+        thorough("gfx1100", "f16"),
+        thorough("gfx1201", "bf16"),
+        thorough("gfx950", "f16"),
+        thorough("gfx90a", "f32"),
+        thorough("sm_90", "f32"),
+        thorough("vulkan", "f32"),
+    ],
+)
+def test_causal_grouped_heads(rng, name, dtype):
+    options = {"causal": True, "q_offset": "end", "kv_lengths": [150, 9], "sinks": normal(rng, 2)}
+    arrays = qkv(rng, 70, 150, heads=1, group=2, d=64, dv=40, dtype=dtype)
+    check_gradients(*arrays, target=on(name), **options)
+
+
+@pytest.mark.thorough
+def test_mods(rng):
+    document, slopes = torch.arange(200) // 70, torch.tensor([0.5, 0.01])
+    check_gradients(
+        *qkv(rng, 200, 200, batch=(1,), dtype="f16"),
+        mask_mod=lambda b, h, p, key: (document[p] == document[key]) & (key != p),
+        score_mod=lambda score, b, h, p, key: score * score.sigmoid() - slopes[h] * abs(p - key),
+        softcap=3.0,
+        target=on("gfx942"),
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("sm_80", (4, 37, 50)), ("gfx1100", (2, 1, 1, 50)), ("gfx942", (37, 1)), ("sm_80", (4, 1, 1))],
+)
+def test_a_float_mask(rng, name, shape):
+    mask = np.where(rng.random(shape) < 0.8, normal(rng, shape), -np.inf)
+    mask.flat[: shape[-1]] = -1e30
+    arrays = qkv(rng, 37, 50, group=2, dtype="f16")
+    check_gradients(*arrays, mask=mask, kv_lengths=[50, 41], target=on(name))
+
+
+@pytest.mark.thorough
+def test_packed_sequences(rng):
+    check_packed(rng, (70, 1, 0, 5), (70, 40, 9, 0), "bf16", target=on("sm_80"))
+
+
+@pytest.mark.parametrize("name", ["gfx1100", thorough("sm_80")])
+def test_dropout_has_the_mask_that_it_has_on_a_cpu(rng, name):
+    check_dropout(rng, "f16", target=on(name))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "d", "dv"), [("gfx1100", 512, 512), ("sm_86", 192, 128)])
+def test_wide_heads(rng, name, d, dv):
+    arrays = qkv(rng, 20, 20, batch=(1,), heads=1, group=2, d=d, dv=dv, dtype="f16")
+    check_gradients(*arrays, causal=True, target=on(name))
