@@ -76,7 +76,7 @@ def time_one(shape, causal, dtype, rounds):
 
 
 def show_memory():
-    """NumPy gives the kernels their scratch and torch makes the results, so only scratch is seen."""
+    """Scratch comes from NumPy, which `tracemalloc` sees. Results come from torch."""
     print("\n| Length | Q, K and V, MB | Scratch, MB |\n|--:|--:|--:|")
     for length in (2048, 4096, 8192):
         arrays = inputs(torch.float32, 1, 8, 8, length, length, 64)

@@ -61,7 +61,7 @@ class Compiles:
     def forget(self):
         """Leave only the disk cache, as a new process would find it."""
         compiled_op.cache_clear()
-        api._recent.clear()
+        api.forget_calls()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,15 @@ import torch
 from support.arrays import assert_same_bits, normal, qkv
 from support.differentiate import assert_near, both_passes, check_gradients, exact
 from support.random_calls import random_calls
+from test_skipping import SMALL_TILES, SPARSE
 
 import attnc
-from attnc import gradients
+from attnc import execute, gradients
 from attnc.runtime import launch
+from attnc.runtime.checked_memory import CheckedMemory
+from attnc.runtime.interpreter import interpret
+from attnc.search import search
+from attnc.targets.cpu import host
 
 TWO_SWEEPS = attnc.Schedule(query_tile=16, key_tile=12, head_tile=8, value_tile=8)
 SCHEDULES = pytest.mark.parametrize("schedule", [None, TWO_SWEEPS], ids=["one sweep", "pieces"])
@@ -219,6 +225,55 @@ def test_bits_depend_on_neither_the_threads_nor_the_rest_of_the_batch(rng):
         again = gradients.backward(*(x[batch] for x in arrays), **options)
         for a, b in zip(first[:3], again[:3], strict=True):
             assert_same_bits(a[batch], b)
+
+
+def interpreting(monkeypatch, level):
+    """Backward passes run in the interpreter, which checks each access and poisons scratch."""
+
+    def ready_for(call, options):
+        if not call.op.backward:
+            return execute.ready_for(call, options)
+        schedule, cpu = options.schedule or attnc.Schedule(), host()
+        lowering = search(call.op, schedule, cpu, cpu.memory_limit_bytes).lowering
+
+        def run(words, *_):
+            views = call.tensors | {x: call.tensors[x]._replace(address=at) for x, at in words}
+            arena_bytes = lowering.arena_bytes if level == "lane" else 0
+            interpret(getattr(lowering, level), views, execute.scalars_of(call), arena_bytes)
+
+        return SimpleNamespace(run=run)
+
+    monkeypatch.setattr(gradients, "_recent", {})
+    monkeypatch.setattr(gradients, "ready_for", ready_for)
+
+
+@pytest.mark.parametrize("level", ["tile", pytest.param("lane", marks=pytest.mark.thorough)])
+@SCHEDULES
+def test_no_access_strays(rng, monkeypatch, level, schedule):
+    interpreting(monkeypatch, level)
+    arrays = qkv(rng, 9, 19, heads=1, group=2, d=10, dv=3)
+    options = {"mask": normal(rng, (9, 19)) * 300, "kv_lengths": [19, 4], "sinks": normal(rng, 2)}
+    check_gradients(*(x.astype(np.float64) for x in arrays), schedule=schedule, **options)
+    check_packed(rng, (5, 0, 3), (7, 2, 0), schedule=schedule)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_hidden_tiles_are_skipped(rng, monkeypatch, name):
+    options, tiles = SPARSE[name]
+    q, k, v = qkv(rng, 64, 64, batch=(1,), heads=1, d=4)
+    out, lse = (x.astype(q.dtype) for x in attnc.reference(q, k, v, return_lse=True, **options))
+    counts, read = [], CheckedMemory.read
+
+    def counting(memory, offsets, dtype):
+        counts.append(np.size(offsets) * (memory.view.owner is q))
+        return read(memory, offsets, dtype)
+
+    interpreting(monkeypatch, "tile")
+    monkeypatch.setattr(CheckedMemory, "read", counting)
+    found = gradients.backward(q, k, v, out, lse, out, schedule=SMALL_TILES, **options)
+    assert 0 < sum(counts) <= tiles * 8 * 4
+    visible = attnc.reference(q * 0, k, np.eye(64, dtype=q.dtype), **options) > 0
+    assert_near(found._asdict(), exact(q, k, v, out, mask=visible), np.float32)
 
 
 def test_memory_is_linear_in_the_length(rng):

@@ -73,6 +73,16 @@ def test_both_passes_drop_the_same_weights(rng):
     check_dropout(rng)
 
 
+def test_a_repeated_call_takes_its_own_seed(rng):
+    arrays = qkv(rng, 20, 30)
+    first, second, third = (both_passes(*arrays, dropout=Dropout(0.5, x))[0] for x in (1, 2, 1))
+    gradients.forget_passes()
+    fresh, *_ = both_passes(*arrays, dropout=Dropout(0.5, 2))
+    np.testing.assert_equal(first, third)
+    np.testing.assert_equal(second, fresh)
+    assert not np.array_equal(first["v"], second["v"])
+
+
 def test_everything_may_be_dropped(rng):
     q, k, v = qkv(rng, 20, 30)
     out, lse = gradients.forward(q, k, v, dropout=Dropout(1, 0))

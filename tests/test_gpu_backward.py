@@ -1,7 +1,5 @@
 """The backward pass and dropout on GPU targets, in the emulator."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from support.differentiate import check_gradients
 from test_backward import check_packed
 from test_dropout import check_dropout
 
-import attnc
 from attnc.devices import Emulated
 from attnc.targets.gpu import GPUS
 

@@ -11,6 +11,7 @@ from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.errors import InputError
 from attnc.execute import Ready, ready_for
+from attnc.gradients import forget_passes
 from attnc.op.arrays import wants_gradient
 from attnc.op.reference import reference_results
 from attnc.op.schedule import Schedule
@@ -108,6 +109,7 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
 def forget_calls() -> None:
     """So that the next of each looks for its kernel again."""
     _recent.clear()
+    forget_passes()
 
 
 def _require(**arrays: Any) -> None:

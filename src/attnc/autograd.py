@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from itertools import zip_longest
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from attnc.calls.bind import Mods, trace_mods, views_of
+from attnc.calls.bind import trace_mods
 from attnc.calls.options import Options, flag
-from attnc.calls.prepare import prepare
 from attnc.errors import UnsupportedError
-from attnc.gradients import Dropout, Gradients, run_backward, run_forward
+from attnc.gradients import Dropout, Gradients, Request, run_backward, run_forward
 from attnc.op.arrays import is_torch, view_of
-from attnc.op.call import Call
 
 
 def draw_dropout(p: float) -> Dropout | None:
@@ -34,20 +33,16 @@ def attend(q: Any, k: Any, v: Any, options: Options, dropout: Dropout | None = N
         sinks=options.sinks if is_torch(options.sinks) else None,
     )
     _check_supported(inputs, options)
-    # All else is read while grad mode is on, so a captured tensor that wants a gradient is refused.
-    plain = Gradients(*(None if x is None else x.detach() for x in inputs))
-    mods = trace_mods(options, view_of("q", plain.q))
-    call = _prepared(plain, options, mods)
-    # The caller may change lengths and the like in place before the backward pass. A schedule is
-    # for the forward pass alone.
-    unkept = dict.fromkeys(["mask", "score_mod", "mask_mod", "schedule", "target"])
-    unkept |= {} if inputs.sinks is None else {"sinks": None}
-    settings = Options(*map(_frozen, options._replace(**unkept)))._replace(target=options.target)
-    tables = [as_tensor("a table", x.owner if is_torch(x.owner) else x) for x in mods.tables]
-    record = _Record(settings, mods._replace(tables=()), dropout)
-    out, lse = _Attention.apply(
-        lambda: run_forward(call, options, dropout), record, *inputs, *tables
-    )
+    # All else is read while grad mode is on, so any other tensor that wants a gradient is refused.
+    mods, tables = None, []
+    if options.score_mod is not None or options.mask_mod is not None:
+        traced = trace_mods(options, view_of("q", inputs.q.detach()))
+        tables = [as_tensor("a table", x.owner if is_torch(x.owner) else x) for x in traced.tables]
+        mods = traced._replace(tables=())
+    others = options._replace(mask=None, score_mod=None, mask_mod=None)
+    others = others if inputs.sinks is None else others._replace(sinks=None)
+    request = Request(Options(*map(_frozen, Options._fields, others)), dropout, mods)
+    out, lse = _Attention.apply(request, *inputs, *tables)
     return (out, lse) if flag("return_lse", options.return_lse) else out
 
 
@@ -80,24 +75,21 @@ def as_tensor(name: str, array: Any) -> Any:
     return values.to(str(view.place or "cpu")).expand(view.shape)
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(name: str, value: Any) -> Any:
+    """The caller may change lengths and the like in place before the backward pass."""
     if type(value) in (tuple, list):
-        return type(value)(map(_frozen, value))
-    return value.detach().clone() if is_torch(value) else copy.copy(value)
+        return type(value)(_frozen(name, part) for part in value)
+    if is_torch(value):
+        return view_of(name, value).owner.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def _prepared(inputs: Gradients, options: Options, mods: Mods) -> Call:
+def _completed(request: Request, tensors: Sequence[Any]) -> Request:
+    """A request is kept without its tensors. Torch keeps those, so that its hooks see them."""
+    (options, dropout, mods), inputs = request, Gradients(*tensors[:5])
     sinks = options.sinks if inputs.sinks is None else inputs.sinks
-    options = options._replace(mask=inputs.mask, sinks=sinks, return_lse=True)
-    return prepare(views_of(inputs.q, inputs.k, inputs.v, options), options, mods)
-
-
-class _Record(NamedTuple):
-    """A forward call without its tensors, which torch keeps so that its hooks can see them."""
-
-    options: Options
-    mods: Mods
-    dropout: Dropout | None
+    mods = mods and mods._replace(tables=tuple(view_of("a table", x) for x in tensors[5:]))
+    return Request(options._replace(mask=inputs.mask, sinks=sinks), dropout, mods)
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]
@@ -107,35 +99,35 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Attention(_Function):
+    """Its tensors are the five that have gradients, and then the mods' tables."""
+
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], record: _Record, *tensors: Any) -> Any:
-        out, lse = run()
-        ctx.record = record
+    def forward(ctx: Any, request: Request, *tensors: Any) -> Any:
+        q, k, v = tensors[:3]
+        out, lse = run_forward(q, k, v, _completed(request, tensors))
+        # A schedule is for the forward pass alone.
+        ctx.request = request._replace(options=request.options._replace(schedule=None))
         ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any) -> Any:
-        (out, lse, *tensors), (options, mods, dropout) = ctx.saved_tensors, ctx.record
-        inputs, tables = Gradients(*tensors[:5]), tensors[5:]
+        (out, lse, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        q, k, v = tensors[:3]
 
-        def run() -> Gradients:
-            views = tuple(view_of("a table", table) for table in tables)
-            call = _prepared(inputs, options, mods._replace(tables=views))
-            wanted = inputs._replace(
-                mask=inputs.mask if Gradients(*ctx.needs_input_grad[2:7]).mask else None,
-                sinks=options.sinks if inputs.sinks is None else inputs.sinks,
-            )
-            known = {"out": out, "lse": lse, "d_out": _dense(d_out, out), "d_lse": d_lse}
-            found = run_backward(call, options, dropout, wanted, known)
-            return found._replace(sinks=None) if inputs.sinks is None else found
+        def run() -> Sequence[Any]:
+            known = {
+                "out": out,
+                "lse": lse,
+                "d_lse": None if d_lse is None else d_lse.resolve_neg(),
+            }
+            known["d_out"] = torch.zeros_like(out) if d_out is None else d_out.resolve_neg()
+            request, of_mask = _completed(ctx.request, tensors), Gradients(*needed[:5]).mask
+            found = run_backward(q, k, v, request, known, of_mask=of_mask)
+            return [x if is_needed else None for x, is_needed in zip_longest(found, needed)]
 
-        return None, None, *once(run, d_out, d_lse, *inputs), *[None] * len(tables)
-
-
-def _dense(gradient: Any, result: Any) -> Any:
-    return torch.zeros_like(result) if gradient is None else gradient.resolve_neg()
+        return None, *once(run, d_out, d_lse, *tensors)
 
 
 def once(run: Callable[[], Sequence[Any]], *sources: Any) -> Any:

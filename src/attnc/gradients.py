@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from attnc.calls.bind import views_of
+from attnc.calls.bind import Mods, views_of
+from attnc.calls.identity import identify
 from attnc.calls.options import Options, real, small_array
 from attnc.calls.prepare import prepare
 from attnc.errors import InputError, UnsupportedError
 from attnc.execute import ready_for
 from attnc.ir.dtypes import DType
-from attnc.op.arrays import View, allocator, is_torch, view_of
+from attnc.op.arrays import (
+    View,
+    allocator,
+    dense_strides,
+    fingerprint,
+    is_gpu_tensor,
+    is_torch,
+    view_of,
+)
 from attnc.op.attention_op import PAGE, Backward, Operand
 from attnc.op.call import Call
 from attnc.runtime.cores import thread_limit
 
+_MOST_REMEMBERED = 128
+_Kind = TypeVar("_Kind")
+_recent: dict[Hashable, Any] = {}  # checking a call costs more than a small attention does
 _changed = lru_cache(maxsize=1024)(replace)
 
 
@@ -38,6 +51,15 @@ class Dropout:
         if not isinstance(self.seed, Integral):
             raise InputError(f"The dropout seed is {self.seed!r}; give an integer.")
 
+    @property
+    def seed_words(self) -> dict[str, int]:
+        return {"seed_low": _signed(int(self.seed)), "seed_high": _signed(int(self.seed) >> 32)}
+
+
+def _signed(word: int) -> int:
+    """The lowest 32 bits, since not every GPU has longer integers."""
+    return (word + 2**31) % 2**32 - 2**31
+
 
 class Gradients(NamedTuple):
     q: Any
@@ -49,8 +71,7 @@ class Gradients(NamedTuple):
 
 def forward(q: Any, k: Any, v: Any, *, dropout: Dropout | None = None, **options: Any) -> Any:
     """`(out, lse)`, with the options of `attention`. The lse is that from before dropout."""
-    given = Options().updated(options)._replace(return_lse=True)
-    return run_forward(prepare(views_of(q, k, v, given), given), given, dropout)
+    return run_forward(q, k, v, Request(Options().updated(options), dropout))
 
 
 def backward(
@@ -74,70 +95,142 @@ def backward(
         have the type of sums, to be added to those from the other keys.
     schedule: that of the backward pass, whose tiles `algorithm/backward.py` explains
     """
-    given = Options().updated(options)._replace(return_lse=True, out=None)
-    call = prepare(views_of(q, k, v, given), given)
+    request = Request(Options().updated(options), dropout)
     known = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
-    inputs = Gradients(q, k, v, given.mask if of_mask else None, given.sinks)
-    return run_backward(call, given, dropout, inputs, known, partial=partial)
+    return run_backward(q, k, v, request, known, of_mask=of_mask, partial=partial)
 
 
-def run_forward(call: Call, options: Options, dropout: Dropout | None) -> Any:
-    call = _with_dropout(call, dropout)
-    return ready_for(call, options).run_once(call.tensors)
+class Request(NamedTuple):
+    """What both passes must agree on."""
+
+    options: Options
+    dropout: Dropout | None = None
+    mods: Mods | None = None  # if they are traced already
+
+    def identify(self, q: Any, k: Any, v: Any) -> tuple[Hashable, list[tuple[str, int]]]:
+        """As `calls.identity` does. Dropout's seed changes from call to call, like an address."""
+        key, words = identify(q, k, v, self.options)
+        if key is None or self.mods:
+            return None, words
+        if self.dropout is None:
+            return (key, None), words
+        if self.options.target or is_gpu_tensor(q):  # only a CPU's launch takes new scalars
+            return None, words
+        return (key, float(self.dropout.p)), [*words, *self.dropout.seed_words.items()]
+
+    def call(self, q: Any, k: Any, v: Any) -> Call:
+        options, dropout = self.options._replace(return_lse=True, out=None), self.dropout
+        call = prepare(views_of(q, k, v, options), options, self.mods)
+        if dropout is None:
+            return call
+        p = float(dropout.p)
+        scalars = call.scalars | dropout.seed_words
+        scalars["drop_below"] = _signed(min(round(p * 2**32), 2**32 - 1))
+        scalars["v_scale"] *= 1 / (1 - p) if p < 1 else 0
+        return Call(_changed(call.op, dropout=True), call.sizes, call.tensors, scalars)
+
+
+def run_forward(q: Any, k: Any, v: Any, request: Request) -> Any:
+    key, words = request.identify(q, k, v)
+    if ready := _recent.get(key):
+        return ready.run(words, (q, k, v, request))
+    call = request.call(q, k, v)
+    return _remembered(key, ready_for(call, request.options)).run_once(call.tensors)
 
 
 def run_backward(
-    call: Call,
-    options: Options,
-    dropout: Dropout | None,
-    inputs: Gradients,
+    q: Any,
+    k: Any,
+    v: Any,
+    request: Request,
     known: Mapping[str, Any],
     *,
+    of_mask: bool = False,
     partial: bool = False,
 ) -> Gradients:
-    """`inputs` are the arrays to find gradients of; `known` has out, lse, d_out and d_lse."""
-    call = _with_dropout(call, dropout)
-    op = call.op
-    if PAGE in op.indirect:
-        raise UnsupportedError(
-            "A paged cache has no backward pass, since sequences may share pages; "
-            "gather the keys and call attention or varlen_attention."
-        )
-    tensors = {name: _checked(call, name, x) for name, x in known.items() if x is not None}
-    wanted = {name: x for name, x in inputs._asdict().items() if x is not None}
-    operands = {f"d_{name}": _operand(call, name, partial=partial) for name in wanted}
-    out, d_out = (op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
-    op = _changed(op, out=out, regime="many", backward=Backward(d_out, **operands))
-    scalars = call.scalars | {"all_keys": not partial, "cores": thread_limit()}
-    call = Call(op, call.sizes, call.tensors | tensors, scalars)
-    q, results = call.tensors["q"], {}
-    for name, operand in operands.items():
-        make = allocator(call.shape(name), operand.dtype, torch=is_torch(q.owner), place=q.place)
-        results[name], _ = make()
-        if name in ("d_k", "d_v") and (options.kv_lengths is not None or op.unchecked):
-            results[name][...] = 0  # no item owns the keys that belong to no sequence
-        call.tensors[name] = view_of(name, results[name])
-    ready_for(call, options).run_once(call.tensors)
-    shaped = {x: _shaped(call, x, results[f"d_{x}"], wanted[x], partial=partial) for x in wanted}
-    return Gradients(**shaped)
+    """`known` has out, lse, d_out and d_lse."""
+    known = {name: _by_rows(name, x) for name, x in known.items() if x is not None}
+    key, words = request.identify(q, k, v)
+    prints = {name: found for name, x in known.items() if (found := fingerprint(x))}
+    kinds = tuple((name, kind) for name, (kind, _) in prints.items())
+    is_known = key is not None and len(prints) == len(known)
+    key = (key, kinds, of_mask, partial, thread_limit()) if is_known else None
+    if (ready := _recent.get(key)) is None:
+        options = request.options
+        inputs = Gradients(q, k, v, options.mask if of_mask else None, options.sinks)
+        ready = _ReadyBackward(request.call(q, k, v), options, inputs, known, partial=partial)
+        _remembered(key, ready)
+    words += [(name, address) for name, (_, address) in prints.items()]
+    return Gradients(**ready.run(words, (q, k, v, request, known)))
 
 
-def _with_dropout(call: Call, dropout: Dropout | None) -> Call:
-    if dropout is None or dropout.p == 0:
-        return call
+def forget_passes() -> None:
+    _recent.clear()
 
-    def signed(word: int) -> int:
-        """Not every GPU has integers of more than 32 bits."""
-        return (word + 2**31) % 2**32 - 2**31
 
-    p, seed = float(dropout.p), int(dropout.seed)
-    scalars = {
-        "seed_low": signed(seed),
-        "seed_high": signed(seed >> 32),
-        "drop_below": signed(min(round(p * 2**32), 2**32 - 1)),
-        "v_scale": call.scalars["v_scale"] / (1 - p) if p < 1 else 0.0,
-    }
-    return Call(_changed(call.op, dropout=True), call.sizes, call.tensors, call.scalars | scalars)
+def _remembered(key: Hashable, ready: _Kind) -> _Kind:
+    if key is not None:
+        if len(_recent) >= _MOST_REMEMBERED:
+            _recent.clear()
+        _recent[key] = ready
+    return ready
+
+
+class _ReadyBackward:
+    """A backward pass that can be run again on other arrays of the same kinds."""
+
+    def __init__(
+        self,
+        call: Call,
+        options: Options,
+        inputs: Gradients,
+        known: Mapping[str, Any],
+        *,
+        partial: bool,
+    ) -> None:
+        op, q = call.op, call.tensors["q"]
+        if PAGE in op.indirect:
+            raise UnsupportedError(
+                "A paged cache has no backward pass, since sequences may share pages; "
+                "gather the keys and call attention or varlen_attention."
+            )
+        tensors = call.tensors | {name: _checked(call, name, x) for name, x in known.items()}
+        wanted = {name: x for name, x in inputs._asdict().items() if x is not None}
+        operands = {f"d_{name}": _operand(call, name, partial=partial) for name in wanted}
+        out, d_out = (op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
+        op = _changed(op, out=out, regime="many", backward=Backward(d_out, **operands))
+        scalars = call.scalars | {"all_keys": not partial, "cores": thread_limit()}
+        call = Call(op, call.sizes, tensors, scalars)
+        place = q.place if (torch := is_torch(q.owner)) else None
+        self._makers, self._finishes = {}, {}
+        for name, source in wanted.items():
+            shape, dtype = call.shape(f"d_{name}"), operands[f"d_{name}"].dtype
+            tensors[f"d_{name}"] = View(0, shape, dense_strides(shape, dtype), dtype, None, place)
+            self._makers[name] = allocator(shape, dtype, torch=torch, place=place)
+            self._finishes[name] = _finish(call, name, source, partial=partial)
+        # No item owns the keys that belong to no sequence.
+        self._cleared = ("k", "v") if options.kv_lengths is not None or op.unchecked else ()
+        self._ready = ready_for(call, options)
+
+    def run(self, words: list[tuple[str, int]], keep_alive: object) -> dict[str, Any]:
+        results = {}
+        for name, make in self._makers.items():
+            results[name], address = make()
+            words.append((f"d_{name}", address))
+        for name in self._cleared:
+            results[name][...] = 0
+        self._ready.run(words, keep_alive, results)
+        return {name: self._finishes[name](x) for name, x in results.items()}
+
+
+def _by_rows(name: str, array: Any) -> Any:
+    """Kernels read a result's last dimension as adjacent. The gradient of a sum is not."""
+    if name.endswith("lse"):
+        return array
+    if is_torch(array):
+        return array.contiguous() if array.ndim and array.stride(-1) != 1 else array
+    view = view_of(name, array)
+    return array if view.strides_bytes[-1:] == (view.dtype.size_bytes,) else view.numpy().copy()
 
 
 def _checked(call: Call, name: str, array: Any) -> View:
@@ -148,9 +241,6 @@ def _checked(call: Call, name: str, array: Any) -> View:
     if not view.dtype.is_float or (result == "lse" and view.dtype is not call.op.sum_type):
         wanted = call.op.operands[result].dtype
         raise InputError(f"{name} has type {view.dtype}; convert it to {wanted}.")
-    scattered = view.shape[-1:] > (1,) and view.strides_bytes[-1] != view.dtype.size_bytes
-    if result == "out" and scattered:  # as the gradient of a sum is, whose strides are all zero
-        return view_of(name, array.contiguous() if is_torch(array) else view.numpy().copy())
     return view
 
 
@@ -176,23 +266,29 @@ def _result_type(call: Call, dtype: DType, *, partial: bool) -> DType:
     return call.op.sum_type if partial or not dtype.is_float or dtype.size_bytes == 1 else dtype
 
 
-def _shaped(call: Call, name: str, gradient: Any, source: Any, *, partial: bool) -> Any:
-    """`gradient`, summed wherever `source` was broadcast, and in its shape and type."""
+def _finish(call: Call, name: str, source: Any, *, partial: bool) -> Callable[[Any], Any]:
+    """What sums a gradient wherever `source` was broadcast, and gives it that shape and type."""
+    written = call.tensors[f"d_{name}"]
     if name == "sinks":
         like = view_of(name, source if is_torch(source) else small_array(name, source))
         dims = call.op.operands["lse"].dims
         own = [call.count(dim) if dim == call.op.names.head else 1 for dim in dims]
-        own = own if like.shape > (1,) or 0 in like.shape else []
+        own = [] if math.prod(like.shape) == 1 else own
     else:
-        like = view_of(name, source)
-        own = list(call.tensors[name].shape)
-    own = [1] * (gradient.ndim - len(own)) + own
-    if over := tuple(dim for dim, size in enumerate(own) if size != gradient.shape[dim]):
-        gradient = _summed(gradient, over)
-    gradient, dtype = gradient.reshape(like.shape), _result_type(call, like.dtype, partial=partial)
-    if is_torch(gradient):
-        return gradient.to(getattr(sys.modules["torch"], dtype.long_name))
-    return gradient.astype(dtype.numpy, copy=False)
+        like, own = view_of(name, source), list(call.tensors[name].shape)
+    own = [1] * (len(written.shape) - len(own)) + own
+    over = tuple(dim for dim, size in enumerate(own) if size != written.shape[dim])
+    shape, dtype = like.shape, _result_type(call, like.dtype, partial=partial)
+    if (shape, dtype) == (written.shape, written.dtype):
+        return lambda gradient: gradient
+
+    def finish(gradient: Any) -> Any:
+        gradient = (_summed(gradient, over) if over else gradient).reshape(shape)
+        if is_torch(gradient):
+            return gradient.to(getattr(sys.modules["torch"], dtype.long_name))
+        return gradient.astype(dtype.numpy, copy=False)
+
+    return finish
 
 
 def _summed(array: Any, over: tuple[int, ...]) -> Any:
