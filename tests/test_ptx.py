@@ -1,0 +1,87 @@
+"""The very text that NVIDIA's driver is given, interpreted and compared with the reference."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+from support.accuracy import assert_accurate, check, plain
+from support.arrays import pack, paginate, qkv, transposed
+from support.ptx.card import InterpretedCard
+from support.random_calls import random_calls
+from support.tools import needed
+from test_paged_and_varlen import EVERYTHING, assert_sequences
+
+import attnc
+from attnc.emit import ptxas
+
+thorough = pytest.mark.thorough
+on_sm_80 = functools.partial(attnc.attention, target="sm_80")
+
+
+@pytest.fixture(autouse=True)
+def card(monkeypatch):
+    return InterpretedCard(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("sm_80", "f16"), ("sm_86", "bf16"), ("sm_89", "f32"), ("sm_90", "bf16")]
+)
+def test_ragged_sizes_with_every_option(rng, card, target, dtype):
+    needed("ptxas", ptxas.find())
+    q, k, v = qkv(rng, 37, 150, heads=1, group=4, d=40, dv=72, dtype=dtype)
+    options = EVERYTHING | {"q_offset": "end", "kv_lengths": [150, 61], "return_lse": True}
+    kernel = attnc.compile(attnc.describe(q, k, v, **options), target)
+    assert kernel.report["registers"] > 0  # so ptxas has accepted it
+    assert_accurate(kernel(q, k, v), q, k, v, oracle=plain, **options)
+    assert card.shared_end == kernel.report["memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("d", "dtype", "limit"),
+    [
+        (1, "f16", None),
+        (64, "f16", None),
+        (128, "bf16", 16_384),
+        *(
+            pytest.param(*case, marks=thorough)
+            for case in [(80, "f32", None), (512, "f16", None), (1024, "bf16", 16_384)]
+        ),
+    ],
+)
+def test_the_highest_shared_address_is_the_reported_size(rng, card, d, dtype, limit):
+    q, k, v = qkv(rng, 130, 140, batch=(), heads=1, d=d, dtype=dtype)
+    kernel = attnc.compile(attnc.describe(q, k, v), "sm_80", memory_limit=limit)
+    assert_accurate(kernel(q, k, v), q, k, v)
+    assert card.shared_end == kernel.report["memory_bytes"] <= (limit or 166_912)
+
+
+@pytest.mark.parametrize("kv", ["f16", "e4m3fn"])
+def test_decoding_with_split_keys(rng, card, kv):
+    q, k, v = qkv(rng, 1, 700, heads=1, group=4, d=64, dtype="f16", kv=kv)
+    check(q, k, v, run=on_sm_80, kv_lengths=[700, 9], return_lse=True)
+    assert card.shared_end == card.declared_bytes
+
+
+def test_pages_with_prefill_and_decoding_in_one_call(rng):
+    q_lengths, kv_lengths = [1, 21, 0], [300, 90, 5]
+    q, k, v = qkv(rng, 21, 300, batch=(3,), heads=1, group=2, dtype="f16")
+    pages, (packed, starts) = paginate(rng, k, v, kv_lengths, 7), pack(q, q_lengths)
+    options = {"causal": True, "return_lse": True, "target": "sm_80"}
+    result = attnc.paged_attention(packed, *pages, kv_lengths, starts, **options)
+    assert_sequences(result, q, k, v, q_lengths, kv_lengths, causal=True)
+
+
+def test_a_dense_mask_and_operands_that_are_not_aligned(rng):
+    q, k, v = qkv(rng, 33, 131, batch=(), heads=1, d=32, dtype="f16")
+    mask = rng.random((33, 131)) < 0.5
+    mask[:, 64:128] = mask[3] = False
+    k[:, 64:128] = np.nan
+    check(q, k, transposed(v), run=on_sm_80, mask=mask)
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=thorough) for x in range(2, 14))])
+def test_random_calls(seed):
+    calls = (list(random_calls(seed + 500 * n, 2, longest=100)) for n in itertools.count(1))
+    for q, k, v, options in next(x for x in calls if x[0][0].dtype != np.float64):
+        check(q, k, v, run=on_sm_80, **options)
