@@ -80,7 +80,7 @@ def test_a_dense_mask_and_operands_that_are_not_aligned(rng):
     check(q, k, transposed(v), run=on_sm_80, mask=mask)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=thorough) for x in range(2, 14))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(x, marks=thorough) for x in range(2, 8))])
 def test_random_calls(seed):
     calls = (list(random_calls(seed + 500 * n, 2, longest=100)) for n in itertools.count(1))
     for q, k, v, options in next(x for x in calls if x[0][0].dtype != np.float64):

@@ -32,7 +32,9 @@ class InterpretedCard:
 
     def _launch(self, job, parameters, regions):
         module = Module(job.compiled.code)
-        for (name, threads, shared_bytes, _), items in zip(job.plan.kernels, job.items, strict=True):
+        for (name, threads, shared_bytes, _), items in zip(
+            job.plan.kernels, job.items, strict=True
+        ):
             assert module.entries[abi.gpu_symbol(name)].threads == threads
             module.launch(abi.gpu_symbol(name), parameters, items, shared_bytes, regions)
         self.shared_end = max(self.shared_end, module.shared_end)

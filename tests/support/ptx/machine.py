@@ -209,10 +209,11 @@ class Workgroup:
     def do_cp(self, step):
         """The bytes arrive as late as they may, and until then their place holds rubbish."""
         if step.suffixes == ("async", "wait_all"):
-            if not self._active.all():
-                raise Fault("only some threads wait")
-            while self._copies:
-                self.shared.write(*self._copies.pop(0))
+            for places, rows, pending in self._copies:
+                if (due := pending & self._active).any():
+                    self.shared.write(places[due], rows[due])
+                    pending &= ~due
+            self._copies = [copy for copy in self._copies if copy[2].any()]
             return
         destination, source, size, *taken = step.operands
         size = int(size)
@@ -221,9 +222,9 @@ class Workgroup:
             raise Fault("the interpreter knows only whole and empty copies")
         rows, reads = np.zeros((self._threads, size), np.uint8), self._active & (counts > 0)
         rows[reads] = self._global.read(self._addresses(source, "global")[reads], size)
-        places, rows = self._addresses(destination, "shared")[self._active], rows[self._active]
-        self.shared.write(places, np.full_like(rows, 0xFF))
-        self._copies.append((places, rows))
+        places = self._addresses(destination, "shared")
+        self.shared.write(places[self._active], np.full_like(rows[self._active], 0xFF))
+        self._copies.append((places, rows, self._active.copy()))
 
     # All threads together.
 
