@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support.in_torch import our_kernels
+from support.in_torch import one_thread, our_kernels  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.in_torch import assert_close, our_kernels, tensors
+from support.in_torch import assert_close, one_thread, our_kernels, tensors  # noqa: F401
 
 import attnc
 

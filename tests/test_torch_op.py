@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.in_torch import assert_close, gradients_of, our_kernels, tensors
+from support.in_torch import assert_close, gradients_of, one_thread, our_kernels, tensors  # noqa: F401
 
 from attnc.torch import patch
 from attnc.torch import scaled_dot_product_attention as sdpa
@@ -45,10 +45,10 @@ def test_opcheck(everything):
     shapes = (2, 4, 20, 16), (2, 2, 29, 16), (2, 2, 29, 16), (4, 20, 29), (4,)
     q, k, v, mask, sinks = tensors(*shapes, grad=True)
     if everything:
-        arguments = q, k, v, mask, sinks, torch.tensor(7), 0.3, 12, 0, 9, 5.0, 0.2, "bqh"
+        arguments = q, k, v, mask, sinks, torch.tensor(7), 0.2, 0.3, 12, 0, 9, 5.0, "bqh"
     else:
-        arguments = q, k[:1], v[:1], None, None, None, None, None, None, 0, None, 0.0, None
-        arguments = (*(x.detach().requires_grad_() for x in arguments[:3]), *arguments[3:])
+        k, v = (x[:1].detach().requires_grad_() for x in (k, v))
+        arguments = q, k, v, None, None, None, 0.0, None, None, None, 0, None, None
     outcomes = torch.library.opcheck(torch.ops.attnc.attention, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}
 

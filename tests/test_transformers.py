@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from support.in_torch import assert_close, formula, our_kernels, tensors
+from support.in_torch import assert_close, formula, one_thread, our_kernels, tensors  # noqa: F401
 from transformers import masking_utils as rules
 
 import attnc

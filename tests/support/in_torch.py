@@ -5,9 +5,21 @@ import math
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
+import attnc
 from attnc.runtime.launch import Launch
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """For modules that import it. On a busy machine, torch's threads mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    attnc.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def tensors(*shapes, dtype=torch.float32, grad=False, seed=0):

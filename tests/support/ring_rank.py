@@ -14,6 +14,7 @@ from support.in_torch import assert_close, formula, tensors
 
 def main(rank, size, store_path):
     torch.set_num_threads(1)
+    attnc.set_num_threads(1)
     limit = datetime.timedelta(minutes=5)
     dist.init_process_group("gloo", f"file://{store_path}", limit, size, rank)
     lengths = {2: [45, 25], 3: [19, 30, 21]}[size]

@@ -7,7 +7,9 @@ none of those is watching.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -19,37 +21,30 @@ from attnc.calls.options import real
 from attnc.errors import InputError, UnsupportedError
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
-_TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? seed"
-_SETTINGS = (
-    "float? scale, SymInt? left, SymInt? right, SymInt q_offset, float? softcap, float dropout, "
-    "str? order"
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? seed, float dropout, "
+    "float? scale, SymInt? left, SymInt? right, SymInt q_offset, float? softcap, str? order"
 )
 
 
-class _Settings(NamedTuple):
-    scale: float | None
-    left: int | None
-    right: int | None
-    q_offset: int
-    softcap: float | None
-    dropout: float
-    order: str | None
-
-    def options(self) -> dict[str, Any]:
-        """As `attnc.attention` takes them."""
-        causal = self.left is None and self.right == 0
-        banded = not causal and (self.left is not None or self.right is not None)
-        return {
-            "scale": self.scale,
-            "causal": causal,
-            "window": (self.left, self.right) if banded else None,
-            "q_offset": self.q_offset,
-            "softcap": self.softcap,
-            "layout": self.order and f"bhqd,bhkd,bhkv->{self.order}v",
-        }
-
-    def dropping(self, seed: Tensor | None) -> gradients.Dropout | None:
-        return None if seed is None else gradients.Dropout(self.dropout, int(seed))
+@lru_cache(maxsize=256)
+def _options(
+    scale: float | None,
+    left: int | None,
+    right: int | None,
+    q_offset: int,
+    softcap: float | None,
+    order: str | None,
+) -> Mapping[str, Any]:
+    """The operators' settings, as `attnc.attention` takes them."""
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap}
+    if order is not None:
+        options["layout"] = f"bhqd,bhkd,bhkv->{order}v"
+    if left is None and right == 0:
+        options |= {"causal": True, "q_offset": q_offset}
+    elif left is not None or right is not None:
+        options |= {"window": (left, right), "q_offset": q_offset}
+    return options
 
 
 def attend(
@@ -77,15 +72,15 @@ def attend(
         raise InputError(f"The probability of dropout is {dropout}; give one from 0 to 1.")
     if scale is not None and type(scale) is not float:
         scale = float(scale) if torch.compiler.is_compiling() else real("scale", scale)
-    settings = _Settings(scale, left, right, q_offset, softcap, float(dropout), order)
+    settings = scale, left, right, q_offset, softcap, order
     tensors = q, k, v, mask, sinks
     if not (dropout or needs_lse or _watched(tensors)):
-        out, lse = attention(q, k, v, mask=mask, sinks=sinks, **settings.options()), None
+        out, lse = attention(q, k, v, mask=mask, sinks=sinks, **_options(*settings)), None
     else:
         # Drawn out here, so that the operator itself is a pure function.
         seed = torch.randint(2**63 - 1, (), device="cpu") if dropout else None
         call = _Attention.apply if _transformed() else _forward
-        out, lse = call(*tensors, seed, *settings)
+        out, lse = call(*tensors, seed, float(dropout), *settings)
     if order is None:
         return out, lse
     axes = order.index("b"), order.index("h"), order.index("q")
@@ -108,27 +103,22 @@ def _transformed() -> bool:
 
 
 def _run_forward(*arguments: Any) -> Any:
-    q, k, v, mask, sinks, seed = arguments[:6]
-    settings = _Settings(*arguments[6:])
-    options = {"mask": mask, "sinks": sinks, **settings.options()}
+    q, k, v, mask, sinks, seed, p, *settings = arguments
+    options = {"mask": mask, "sinks": sinks, **_options(*settings)}
     with torch.no_grad():
         if seed is None:  # this way in remembers a call's checks
             return attention(q, k, v, return_lse=True, **options)
-        return gradients.forward(q, k, v, dropout=settings.dropping(seed), **options)
+        return gradients.forward(q, k, v, dropout=gradients.Dropout(p, int(seed)), **options)
 
 
 def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """A gradient that was not asked for is empty, since an operator cannot return None."""
-    q, k, v, mask, sinks, seed, out, lse, d_out, d_lse, of_mask = arguments[:11]
-    settings = _Settings(*arguments[11:])
+    out, lse, d_out, d_lse, of_mask, q, k, v, mask, sinks, seed, p, *settings = arguments
+    options = {"mask": mask, "sinks": sinks, **_options(*settings)}
+    dropout = None if seed is None else gradients.Dropout(p, int(seed))
     with torch.no_grad():
         found = gradients.backward(
-            *(q, k, v, out, lse, d_out, d_lse),
-            dropout=settings.dropping(seed),
-            of_mask=of_mask,
-            mask=mask,
-            sinks=sinks,
-            **settings.options(),
+            q, k, v, out, lse, d_out, d_lse, dropout=dropout, of_mask=of_mask, **options
         )
     return tuple(q.new_empty(0) if x is None else x for x in found)
 
@@ -137,14 +127,14 @@ _forward = torch.library.custom_op(
     "attnc::attention",
     _run_forward,
     mutates_args=(),
-    schema=f"({_TENSORS}, {_SETTINGS}) -> (Tensor, Tensor)",
+    schema=f"({_INPUTS}) -> (Tensor, Tensor)",
 )
 _backward = torch.library.custom_op(
     "attnc::attention_backward",
     _run_backward,
     mutates_args=(),
-    schema=f"({_TENSORS}, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, "
-    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, {_INPUTS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 
 
@@ -161,8 +151,8 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tens
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    q, k, v, mask, sinks = arguments[:5]
-    inputs = q, k, v, mask if arguments[10] else None, sinks
+    of_mask, q, k, v, mask, sinks = arguments[4:10]
+    inputs = q, k, v, mask if of_mask else None, sinks
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
@@ -186,7 +176,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         *inputs, out, lse = ctx.saved_tensors
         d_out = torch.zeros_like(out) if d_out is None else d_out
         needs = ctx.needs_input_grad[:5]
-        found = _Gradients.apply(*inputs, out, lse, d_out, d_lse, needs[3], *ctx.settings)
+        found = _Gradients.apply(out, lse, d_out, d_lse, needs[3], *inputs, *ctx.settings)
         wanted = [x if needed else None for x, needed in zip(found, needs, strict=True)]
         return *wanted, *[None] * (1 + len(ctx.settings))
 

@@ -43,22 +43,27 @@ def scaled_dot_product_attention(
         )
     if not isinstance(is_causal, bool):
         raise InputError(f"is_causal is {is_causal!r}; give True or False.")
-    shapes = q.shape, k.shape, v.shape
-    alike = len(shapes[0]) == len(shapes[1]) == len(shapes[2]) == 4
-    alike = alike and shapes[0][0] == shapes[1][0] == shapes[2][0]
-    if not (alike and shapes[0][1] == shapes[1][1] == shapes[2][1]):
+    order = None
+    if not _nothing_broadcasts(q, k, v, enable_gqa):
         k, v = _with_shared_heads(q, k, v, enable_gqa)
-        alike = alike and enable_gqa and k.shape[1] == v.shape[1]
     # Models `view` the result, so it lies as torch's would: like the query, where torch is fused.
-    fused = alike and (q.is_cuda or (not dropout_p and shapes[0][3] == shapes[2][3]))
+    elif not q.is_contiguous() and (q.is_cuda or (not dropout_p and q.shape[3] == v.shape[3])):
+        order = _order_of(q)
+    right = 0 if is_causal else None
     return attend(
-        *(q, k, v, mask),
-        scale=scale,
-        right=0 if is_causal else None,
-        q_offset=q_offset,
-        dropout=dropout_p,
-        order=_order_of(q) if fused else None,
+        q, k, v, mask, scale=scale, right=right, q_offset=q_offset, dropout=dropout_p, order=order
     )[0]
+
+
+def _nothing_broadcasts(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return False
+    batch, heads, _, _ = q.shape
+    k_batch, k_heads, _, _ = k.shape
+    v_batch, v_heads, _, _ = v.shape
+    shared = heads == k_heads or (enable_gqa and k_heads > 0 and heads % k_heads == 0)
+    alike: bool = shared and k_heads == v_heads and batch == k_batch == v_batch
+    return alike
 
 
 def _is_causal_bias(mask: object) -> bool:
@@ -103,7 +108,7 @@ def _with_shared_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tup
 def _order_of(q: Tensor) -> str | None:
     """Batch, heads and queries from outermost to innermost. None if that is how they stand."""
     batch, heads, queries, _ = q.stride()
-    if q.is_contiguous() or not (batch > 0 and heads > 0 and queries > 0):
+    if not (batch > 0 and heads > 0 and queries > 0):
         return None
     if heads >= queries:
         return None if batch >= heads else "hbq" if batch >= queries else "hqb"
