@@ -17,7 +17,7 @@ from attnc.study.results import Row, Setting
 from attnc.targets.cpu import Cpu
 from attnc.tuning.bench import Bench
 
-_MOST_ROUNDS = 7
+_MOST_ROUNDS = 15
 _FEWEST_ROUNDS = 3
 _SECONDS_PER_VARIANT = 0.3
 

@@ -10,7 +10,7 @@ from attnc.description import Description, laid_out
 from attnc.kernel import Kernel
 from attnc.random_inputs import random_inputs
 
-_SHORTEST_SAMPLE_SECONDS = 0.02
+SHORTEST_SAMPLE_SECONDS = 0.008  # many short turns cancel drift better than a few long ones
 
 
 class Bench:
@@ -34,11 +34,11 @@ class Bench:
         with kernel._timed(*self._inputs) as run:
             started = time.perf_counter()
             run()
-            if (elapsed := time.perf_counter() - started) >= _SHORTEST_SAMPLE_SECONDS:
+            if (elapsed := time.perf_counter() - started) >= SHORTEST_SAMPLE_SECONDS:
                 return elapsed
             # A short call has mostly timed the waking of idle cores and the filling of caches.
             started, calls = time.perf_counter(), 0
-            while not calls or elapsed < _SHORTEST_SAMPLE_SECONDS:
+            while not calls or elapsed < SHORTEST_SAMPLE_SECONDS:
                 run()
                 calls, elapsed = calls + 1, time.perf_counter() - started
             return elapsed / calls

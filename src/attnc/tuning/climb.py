@@ -19,13 +19,13 @@ from attnc.kernel import Kernel
 from attnc.op.schedule import Schedule
 from attnc.runtime.timing import speedup
 from attnc.search import search
-from attnc.tuning.bench import Bench
+from attnc.tuning.bench import SHORTEST_SAMPLE_SECONDS, Bench
 from attnc.tuning.neighbours import Neighbours
 
 _LEAST_GAIN = 1.02
 # After each round a rival must be at least this fast, against the best, to get another.
-_HURDLES = (0.8, 0.93, 0.99, 1.0, 1.0, 1.01, _LEAST_GAIN)
-_FINAL_ROUNDS = 11
+_HURDLES = (0.7, 0.85, 0.93, 0.96, 0.98, 0.99, 1.0, 1.0, *[1.01] * 6, _LEAST_GAIN)
+_FINAL_ROUNDS = 31
 _FEWEST_FINAL_ROUNDS = 3
 _FINAL_SHARE = 0.3  # the most of the budget that is kept back for them
 
@@ -78,7 +78,7 @@ class Climb:
                 f"On random inputs the untuned kernel does not match the reference: {text}. "
                 "If the scale is large, tune with a smaller one; it is not compiled in."
             )
-        round_seconds = 2 * max(self._bench.seconds(self._default), 0.02)
+        round_seconds = 2 * max(self._bench.seconds(self._default), SHORTEST_SAMPLE_SECONDS)
         kept_back = min(_FINAL_ROUNDS * round_seconds, _FINAL_SHARE * budget_seconds)
         settled = True
         for schedule in self._rivals(hint):
