@@ -15,6 +15,7 @@ from mlir.cases import fixture
 from support.accuracy import check
 from support.arrays import assert_same_bits, paginate, qkv, transposed
 from support.running import run_python
+from support.vulkan import adapter
 
 import attnc
 from attnc import api, tuned
@@ -109,11 +110,11 @@ def test_another_process_finds_it_by_real_measurement(tmp_path):
     assert run_python(describe + again, **folder) == f"True {first}"
 
 
-@pytest.mark.parametrize("queries", [1, 200])
-def test_a_complete_schedule_is_the_kernel_that_reported_it(rng, queries):
+@pytest.mark.parametrize(("target", "queries"), [("host", 1), ("host", 200), ("gfx942", 1)])
+def test_a_complete_schedule_is_the_kernel_that_reported_it(rng, target, queries):
     op = attnc.describe(*qkv(rng, queries, 300, d=8))
-    default = attnc.compile(op)
-    again = attnc.compile(op, schedule=attnc.Schedule(**default.report["schedule"]))
+    default = attnc.compile(op, target)
+    again = attnc.compile(op, target, attnc.Schedule(**default.report["schedule"]))
     assert again._compiled.code == default._compiled.code
 
 
@@ -224,6 +225,18 @@ def test_any_op_can_be_tuned(rng, fastest):
         from_file.with_sizes(dict.fromkeys(from_file.dynamic, 20)),
     ]:
         assert asdict(attnc.tune(op, budget=1e-9)) == attnc.compile(op).report["schedule"]
+
+
+@pytest.mark.thorough
+def test_on_a_vulkan_device(rng):
+    adapter()
+    arrays = qkv(rng, 20, 20, batch=(1,), heads=1, d=8)
+    fixed = attnc.Schedule(query_tile=8, subgroups=8)
+    op = attnc.describe(*arrays, schedule=fixed)
+    winner = attnc.tune(op, "vulkan", budget=1e-9)
+    report = attnc.compile(op, "vulkan").report
+    assert (report["schedule"], report["tuned"]) == (asdict(winner), True)
+    check(*arrays, schedule=fixed, target="vulkan")
 
 
 def test_the_command_and_explain(fastest, capsys, store):

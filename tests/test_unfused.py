@@ -8,7 +8,7 @@ from mlir.cases import fixture
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import assert_same_bits, pack, paginate, qkv
 from support.random_calls import random_calls
-from support.running import interpreted, lowering_of, native
+from support.running import emulated, interpreted, lowering_of, native
 
 import attnc
 from attnc import headroom
@@ -42,6 +42,22 @@ def test_more_random_calls(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_nothing_is_read_from_the_workspace_before_it_is_written(seed):
     check_random(seed, 2, interpreted("tile"), longest=49, widest=24)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "queries", "keys"),
+    [
+        ("sm_80", "f16", 40, 70),
+        pytest.param("gfx942", "bf16", 1, 600, marks=pytest.mark.thorough),
+        pytest.param("gfx1100", "f16", 40, 70, marks=pytest.mark.thorough),
+        pytest.param("vulkan", "f32", 20, 50, marks=pytest.mark.thorough),
+    ],
+)
+def test_on_emulated_gpus(rng, target, dtype, queries, keys):
+    arrays = qkv(rng, queries, keys, batch=(1,), heads=1, dtype=dtype)
+    options = {"causal": True, "q_offset": "end", "return_lse": True}
+    schedule = replace(UNFUSED, query_tile=16, key_tile=32)
+    check(*arrays, run=emulated(target), schedule=schedule, **options)
 
 
 def test_it_is_three_kernels_that_compute_each_score_once(rng):

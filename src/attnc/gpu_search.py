@@ -100,7 +100,9 @@ def _notes(
         yield f"Products use {target.matrix.name} on {tactics.matrix_type}, and sum in f32."
     else:
         yield "Products use plain multiply-adds in f32."
-    if (across := math.prod(lowering.subgroups[1:])) > 1:
+    if not tiling.fused:
+        yield "Three kernels pass all the scores through global memory."
+    elif (across := math.prod(lowering.subgroups[1:])) > 1:
         yield (
             f"{across} subgroups share each row: they divide the keys for the scores, pass the "
             "weights through shared memory, and divide value_dim for the result."

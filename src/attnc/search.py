@@ -120,6 +120,8 @@ def _tiles(tiling: Tiling) -> str:
 
 
 def _notes(op: AttentionOp, schedule: Schedule, tiling: Tiling) -> Iterator[str]:
+    if not tiling.fused:
+        yield "Three kernels pass all the scores through main memory."
     if tiling.rows_across_lanes:
         yield "Rows lie across the lanes, so the softmax never adds one lane to another."
     else:

@@ -9,6 +9,7 @@ from attnc.checking import Verdict, against_reference, sampled_reference
 from attnc.description import Description, laid_out
 from attnc.kernel import Kernel
 from attnc.random_inputs import random_inputs
+from attnc.targets.gpu import Gpu
 
 SHORTEST_SAMPLE_SECONDS = 0.008  # many short turns cancel drift better than a few long ones
 
@@ -32,6 +33,8 @@ class Bench:
     def seconds(self, kernel: Kernel) -> float:
         """One sample of a call's time. Operands stay on a device only while it is taken."""
         with kernel._timed(*self._inputs) as run:
+            if isinstance(kernel._compiled.target, Gpu):
+                run()  # a driver may put off its copying and compiling until now
             started = time.perf_counter()
             run()
             if (elapsed := time.perf_counter() - started) >= SHORTEST_SAMPLE_SECONDS:
