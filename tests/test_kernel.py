@@ -139,3 +139,12 @@ def test_heads_that_do_not_fill_the_compiled_group_are_refused():
     q, k = np.ones((4, 3, 8), np.float32), np.ones((1, 3, 8), np.float32)
     with pytest.raises(attnc.InputError, match="groups of 4"):
         attnc.compile(attnc.describe(q, k, k))(q[:1], k, k)
+
+
+def test_a_kernel_for_a_transposed_out_is_not_given_a_dense_one(rng):
+    q, k, v = qkv(rng, 4, 9)
+    out = np.empty((2, 2, 16, 4), np.float32).swapaxes(-1, -2)
+    kernel = attnc.compile(attnc.describe(q, k, v, out=out))
+    assert_accurate(kernel(q, k, v, out=out), q, k, v)
+    with pytest.raises(attnc.InputError, match="pass such an array as out"):
+        kernel(q, k, v)

@@ -84,6 +84,12 @@ class Description:
             return None
         return {name: node.detail for name, node in operands.items()}
 
+    @property
+    def needs_out(self) -> bool:
+        """A result that attnc makes may lack the unit stride that is compiled in."""
+        out = self.op.out
+        return not self.wiring and out.unit_dim not in (None, len(out.dims) - 1)
+
     def with_static_lengths(self) -> Description:
         # What an index array says is not known until the call.
         looked_up = {*INDIRECT, *(INDIRECT[dim][-1] for dim in self.op.indirect)}
@@ -125,6 +131,11 @@ class Description:
             raise InputError("The kernel takes q, k, v and an optional mask, each once.")
         q, k, v = (given.pop(name) for name in "qkv")
         options = self.options.updated(given)
+        if self.needs_out and options.out is None:
+            raise InputError(
+                "The kernel was described with an `out` whose last axis is not the adjacent one; "
+                "pass such an array as out, or describe the op without it."
+            )
         views = views_of(q, k, v, options)
         traces = options.score_mod is not None or options.mask_mod is not None
         mods, op = trace_mods(options, views["q"]) if traces else self.captured, self.op
