@@ -215,6 +215,14 @@ def test_with_no_time_only_the_earlier_winner_is_tried(arrays, fastest, monkeypa
     assert len(trials) == 1
 
 
+def test_tiles_that_do_the_same_work_at_these_lengths_are_not_rivals(rng, fastest):
+    kernel = attnc.compile(attnc.describe(*qkv(rng, 1, 20, d=8)))
+    outcome = Climb(kernel).run(LONG)
+    assert outcome.default.key_tile > 20
+    assert outcome.schedule.key_tile == 16
+    assert [x.schedule.key_tile for x in outcome.trials if x.schedule.key_tile > 20] == [32]
+
+
 def test_any_op_can_be_tuned(rng, fastest):
     q, k, v = qkv(rng, 1, 90, d=8)
     k_pages, v_pages, table = paginate(rng, k, v, [90, 41], 16)
@@ -222,6 +230,7 @@ def test_any_op_can_be_tuned(rng, fastest):
     for op in [
         attnc.describe(q, k_pages, v_pages, page_table=table, kv_lengths=[90, 41]),
         attnc.describe(q, k, transposed(v), mask=np.ones(90, bool), return_lse=True),
+        attnc.describe(q, k, v, out=np.asfortranarray(q)),
         from_file.with_sizes(dict.fromkeys(from_file.dynamic, 20)),
     ]:
         assert asdict(attnc.tune(op, budget=1e-9)) == attnc.compile(op).report["schedule"]
@@ -235,7 +244,7 @@ def test_on_a_vulkan_device(rng):
     op = attnc.describe(*arrays, schedule=fixed)
     winner = attnc.tune(op, "vulkan", budget=1e-9)
     report = attnc.compile(op, "vulkan").report
-    assert (report["schedule"], report["tuned"]) == (asdict(winner), True)
+    assert (attnc.Schedule(**report["schedule"]), report["tuned"]) == (winner, True)
     check(*arrays, schedule=fixed, target="vulkan")
 
 

@@ -37,7 +37,7 @@ def _flag(name: str, text: str, metavar: str = "N,...") -> Any:
 
 
 def _listed(values: Sequence[int | None], word: str = "") -> str:
-    return ",".join(str(value or word) for value in values)
+    return ", ".join(str(value or word) for value in values)
 
 
 def sweep(
@@ -54,7 +54,9 @@ def sweep(
     ),
     heads: Annotated[int, _flag("--heads", "Enough to fill the device.", "N")] = Study.heads,
     dtype: Annotated[str, _flag("--type", "Of Q, K and V.", "TYPE")] = Study.dtype.name,
-    causal: Annotated[bool, _flag("--causal", "Hide the keys after each query.")] = False,
+    causal: Annotated[
+        bool, typer.Option("--causal", help="Hide the keys after each query.")
+    ] = False,
     target: Annotated[str, _flag("--target", "See `attnc targets`.", "NAME")] = Study.target,
     schedule: Annotated[
         str | None, _flag("--schedule", "Fields to fix, as key_tile=64.", "TILES")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from typing import Any
 
+import numpy as np
+
 from attnc.checking import Verdict, against_reference, sampled_reference
 from attnc.description import Description, laid_out
 from attnc.kernel import Kernel
@@ -20,11 +22,12 @@ class Bench:
         if not described.wiring:
             pairs = zip(self._inputs, described.arguments, strict=True)
             self._inputs = [laid_out(x, described.op.operands[each.name]) for x, each in pairs]
-        self._call = described.bind(self._inputs, {}, refit=False).call
+        self._described = described
+        self._call = described.bind(self._inputs, self._options(), refit=False).call
         self._reference = sampled_reference(self._call)
 
     def check(self, kernel: Kernel) -> Verdict:
-        call = kernel._description.bind(self._inputs, {}, refit=False).call
+        call = kernel._description.bind(self._inputs, self._options(), refit=False).call
         results: Any = kernel._ready(call).run_once(call.tensors)
         several = results if isinstance(results, tuple) else (results,)
         named = dict(zip(call.op.results, several, strict=True))
@@ -32,7 +35,7 @@ class Bench:
 
     def seconds(self, kernel: Kernel) -> float:
         """One sample of a call's time. Operands stay on a device only while it is taken."""
-        with kernel._timed(*self._inputs) as run:
+        with kernel._timed(*self._inputs, **self._options()) as run:
             if isinstance(kernel._compiled.target, Gpu):
                 run()  # a driver may put off its copying and compiling until now
             started = time.perf_counter()
@@ -45,3 +48,9 @@ class Bench:
                 run()
                 calls, elapsed = calls + 1, time.perf_counter() - started
             return elapsed / calls
+
+    def _options(self) -> dict[str, Any]:
+        if not self._described.needs_out:
+            return {}
+        out = self._described.op.out
+        return {"out": laid_out(np.zeros(self._described.shape("out"), out.dtype.numpy), out)}

@@ -27,7 +27,9 @@ _LEAST_GAIN = 1.02
 _HURDLES = (0.7, 0.85, 0.93, 0.96, 0.98, 0.99, 1.0, 1.0, *[1.01] * 6, _LEAST_GAIN)
 _FINAL_ROUNDS = 31
 _FEWEST_FINAL_ROUNDS = 3
-_FINAL_SHARE = 0.3  # the most of the budget that is kept back for them
+_LEAST_FINAL_SECONDS = 0.5
+_LEAST_SHARE_WON = 2 / 3  # of 31 rounds; an equal would manage that once in 28 times
+_FINAL_SHARE = 0.3  # the most of the budget that is kept back for the final
 
 _log = logging.getLogger("attnc")
 
@@ -90,7 +92,7 @@ class Climb:
 
     def _rivals(self, hint: Schedule | None) -> Iterator[Schedule]:
         """Complete schedules that fit, each once. The order follows the best as it changes."""
-        neighbours = Neighbours(self._op, self._fixed, self._target)
+        neighbours = Neighbours(self._described, self._fixed, self._target)
         asked: set[Schedule] = set()
         while True:
             near = [*([hint] if hint else []), *neighbours.of(schedule_of(self._best))]
@@ -121,29 +123,32 @@ class Climb:
         self._watch(self._trials[-1])
 
     def _duel(self, rival: Kernel, deadline: float) -> float:
-        rounds = self._rounds(rival, self._best)
-        for hurdle, (gain, _) in zip(_HURDLES, rounds, strict=False):
-            if gain < hurdle or time.perf_counter() > deadline:
+        for hurdle, samples in zip(_HURDLES, self._rounds(rival, self._best), strict=False):
+            if speedup(*samples) < hurdle or time.perf_counter() > deadline:
                 break
-        return gain
+        return speedup(*samples)
 
-    def _rounds(self, ours: Kernel, theirs: Kernel) -> Iterator[tuple[float, float]]:
-        """After each round, our speedup so far and their time. They take turns to go first."""
+    def _rounds(self, ours: Kernel, theirs: Kernel) -> Iterator[tuple[list[float], list[float]]]:
+        """After each round, the times of both so far. They take turns to go first."""
         samples: dict[Kernel, list[float]] = {ours: [], theirs: []}
         while True:
             for kernel in [ours, theirs][:: -1 if len(samples[ours]) % 2 else 1]:
                 samples[kernel].append(self._bench.seconds(kernel))
-            yield speedup(samples[ours], samples[theirs]), statistics.median(samples[theirs])
+            yield samples[ours], samples[theirs]
 
     def _final(self, deadline: float, settled: bool) -> Outcome:
-        gain, default = 1.0, schedule_of(self._default)
+        default = schedule_of(self._default)
         if self._best is self._default:
             seconds = self._bench.seconds(self._default)
-        else:
-            for done, figures in enumerate(self._rounds(self._best, self._default), 1):
-                gain, seconds = figures
-                is_late = done >= _FEWEST_FINAL_ROUNDS and time.perf_counter() > deadline
-                if is_late or done == _FINAL_ROUNDS:
-                    break
-        schedule, gain = (schedule_of(self._best), gain) if gain >= _LEAST_GAIN else (default, 1.0)
-        return Outcome(schedule, default, seconds / gain, gain, self._trials, settled)
+            return Outcome(default, default, seconds, 1, self._trials, settled)
+        deadline = max(deadline, time.perf_counter() + _LEAST_FINAL_SECONDS)
+        for ours, theirs in self._rounds(self._best, self._default):  # noqa: B007
+            is_late = len(ours) >= _FEWEST_FINAL_ROUNDS and time.perf_counter() > deadline
+            if is_late or len(ours) == _FINAL_ROUNDS:
+                break
+        gain, seconds = speedup(ours, theirs), statistics.median(theirs)
+        share_won = statistics.fmean(a < b for a, b in zip(ours, theirs, strict=True))
+        if gain < _LEAST_GAIN or share_won < _LEAST_SHARE_WON:
+            return Outcome(default, default, seconds, 1, self._trials, settled)
+        winner = schedule_of(self._best)
+        return Outcome(winner, default, seconds / gain, gain, self._trials, settled)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from attnc.op.attention_op import AttentionOp
+from attnc.description import Description
 from attnc.op.schedule import Schedule
 from attnc.search import ranking
 from attnc.targets.cpu import Cpu
@@ -23,7 +23,12 @@ _KEY_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 class Neighbours:
     """Each open field has a ladder of values: the compiler's own, and some past its largest."""
 
-    def __init__(self, op: AttentionOp, fixed: Schedule, target: Cpu | Gpu) -> None:
+    def __init__(self, described: Description, fixed: Schedule, target: Cpu | Gpu) -> None:
+        op = described.op
+        self._lengths = {
+            name: math.prod(described.sizes[axis] for axis in role)
+            for name, role in (("query_tile", op.roles.query), ("key_tile", op.roles.key))
+        }
         self._fixed, self._costs = fixed, ranking(op, fixed, target)
         ladders = {name: {sizes[n] for sizes in self._costs} for n, name in enumerate(_TILES)}
         if isinstance(target, Gpu):
@@ -52,6 +57,9 @@ class Neighbours:
         value = getattr(best, name)
         count = math.prod(value) if isinstance(value, tuple) else value
         ladder = sorted({*self._ladders[name], count})
+        # Tiles that hold the whole axis differ only by noise here, but not at other lengths.
+        whole = [rung for rung in ladder if rung >= self._lengths.get(name, math.inf)]
+        ladder = [x for x in ladder if x not in whole or x == max(count, whole[0])]
         follows_tiles = name == "subgroups"  # so staying put means leaving it to the compiler
         if follows_tiles:
             yield 0, None
