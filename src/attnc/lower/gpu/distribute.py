@@ -22,6 +22,7 @@ from attnc.lower.gpu.reductions import reduce
 from attnc.lower.gpu.relay import Relay
 from attnc.lower.gpu.sheets import Shelves
 from attnc.lower.gpu.staging import Stage
+from attnc.lower.gpu.tensors import load_element, store_tile
 from attnc.lower.gpu.uses import Uses, captured, is_foreseeable
 from attnc.targets.gpu import Gpu
 
@@ -47,7 +48,7 @@ def distribute(
         tensors = {tensor.name: builder.declare(tensor) for tensor in program.tensors}
         for name, dtype in program.scalars.items():
             numbers.parameter(name, dtype, target)
-        prelude = Elements(Layout(Grid(target, (), ()), (), ()), tensors)
+        prelude = Elements(Layout(Grid(target, (), ()), (), ()), tensors, load_element)
         for tensor in program.workspaces:
             shape = tuple(map(prelude.scalar, tensor.shape or ()))
             tensors[tensor.name] = builder.declare(replace(tensor, shape=shape))
@@ -141,7 +142,7 @@ class _Kernel:
             elif op.name == "reduce":
                 self._reduce(here, op)
             elif op.name == "store":
-                here.store(op)
+                store_tile(here, op)
             elif not op.results[0].axes:
                 value = here.scalar(op.results[0])
                 if op.results[0].label and value.constant is None:

@@ -18,6 +18,7 @@ from attnc.ir.lane_ops import quotient
 from attnc.ir.nodes import Axis, Op, Value
 from attnc.lower import convert
 from attnc.lower.access import contiguous_axis, indices_of
+from attnc.lower.gpu import tensors
 from attnc.lower.gpu.elements import Elements, Place, Position
 from attnc.lower.gpu.layout import ByThread, Grid, log2
 from attnc.lower.gpu.sheets import Pattern, Shelves
@@ -140,7 +141,7 @@ class Stage:
     def _is_aligned(self, here: Elements) -> Value:
         if self._load is None or not self.is_wide:
             return ops.const(False, BOOL)
-        return here.is_aligned(self._load, self._lanes)
+        return tensors.is_aligned(here, self._load, self._lanes)
 
     def nothing(self) -> list[Value]:
         """Values of the types that `begin` gives."""
@@ -168,7 +169,7 @@ class Stage:
         def get() -> list[Value]:
             inner = here.inner()
             places = itertools.chain.from_iterable(self._blocks())
-            return [inner.get(load, place, self._raw, self._lanes) for place in places]
+            return [tensors.get(inner, load, place, self._raw, self._lanes) for place in places]
 
         return list(ops.branch(wanted & self._is_aligned(here), get, self.nothing))
 
@@ -183,12 +184,14 @@ class Stage:
     def _copy(self, here: Elements, load: Op) -> None:
         memory, size_bytes = self.sheet.memory, self._lanes * self._dtype.size_bytes
         for (place,) in self._blocks():
-            start, exists = here.address(load, place), here.exists(self._order, place)
+            start, exists = tensors.address(here, load, place), here.exists(self._order, place)
             offset, inside = self.sheet.offset(place), self._inside(place)
             if inside.constant:
                 gpu_ops.copy(memory, offset, here.tensor(load), start, size_bytes, exists)
             else:  # a copy cannot be switched off, and this round overhangs the sheet
-                gpu_ops.put(memory, offset, here.get(load, place, self._raw, self._lanes), inside)
+                gpu_ops.put(
+                    memory, offset, tensors.get(here, load, place, self._raw, self._lanes), inside
+                )
 
     def _put(self, vectors: Sequence[Value]) -> None:
         remaining = iter(vectors)
@@ -233,7 +236,7 @@ class Stage:
         load, lanes, threads = self._load, self._lanes, self._grid.threads
         length, width = map(self._rooms.__getitem__, self._order)
         per_row, count = length // lanes, length // lanes * width
-        is_aligned = outside.is_aligned(load, lanes) if load and lanes > 1 else None
+        is_aligned = tensors.is_aligned(outside, load, lanes) if load and lanes > 1 else None
 
         def move(start: Value) -> None:
             here, number = outside.inner(), gpu_ops.thread() + start.to(I32)
@@ -246,8 +249,8 @@ class Stage:
             else:
                 (vector,) = ops.branch(
                     is_aligned,
-                    lambda: [here.inner().get(load, place, self._raw, lanes)],
-                    lambda: [here.inner().gather(load, places, self._raw)],
+                    lambda: [tensors.get(here.inner(), load, place, self._raw, lanes)],
+                    lambda: [tensors.gather(here.inner(), load, places, self._raw)],
                 )
                 row_of = [self._converted(gpu_ops.element(vector, lane)) for lane in range(lanes)]
             inside = True if count % threads == 0 else number < count
@@ -257,7 +260,7 @@ class Stage:
 
     def _single(self, here: Elements, place: Place) -> Value:
         if self._load and len(self._load.results[0].axes) == len(self._order):
-            return self._converted(here.get(self._load, place, self._raw))
+            return self._converted(tensors.get(here, self._load, place, self._raw))
         return ops.where(here.exists(self._order, place), here.at(self._tile, place), 0).to(
             self._dtype
         )
