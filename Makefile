@@ -3,7 +3,7 @@ PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
 
-.PHONY: demo test test-thorough lint bench
+.PHONY: demo test test-thorough lint bench gpu-check
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/attnc run 20x4096x64xf16 --check
@@ -24,6 +24,12 @@ lint: $(DEV)/ready
 bench: $(DEV)/ready
 	$(DEV)/bin/python benchmarks/speed.py
 	$(DEV)/bin/python benchmarks/costs.py
+
+# On an NVIDIA card. Compiling FlexAttention for every shape would take too long, so it is left out.
+gpu-check: $(DEV)/ready
+	@$(DEV)/bin/python benchmarks/nvidia.py --find-card
+	$(DEV)/bin/python -m pytest -q -n 4 -m gpu
+	$(DEV)/bin/python benchmarks/nvidia.py --peers flash,cudnn
 
 $(DEV)/ready: EXTRAS := [test,lint]
 $(DEMO)/ready $(DEV)/ready: pyproject.toml

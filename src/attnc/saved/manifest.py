@@ -17,6 +17,7 @@ from attnc.calls.bind import Mods
 from attnc.calls.options import Options, small_array
 from attnc.compiled import Compiled
 from attnc.description import Advice, Description
+from attnc.execute import scalars_of
 from attnc.ir.dtypes import BY_NAME
 from attnc.op.arrays import element_type, view_of
 from attnc.op.attention_op import AttentionOp, Names, Operand
@@ -55,6 +56,7 @@ class Writer:
                 for name, dtype, shape in described.arguments
             ],
             **code_fields(compiled),
+            **({"example": _example(described, compiled)} if compiled.plan else {}),
             "op": _op(described.op),
             "sizes": described.sizes,
             "dynamic": described.dynamic,
@@ -96,6 +98,12 @@ class Writer:
             "operands": {name: numbers[node] for name, node in wiring.operands.items()},
             "results": [numbers[node] for node in wiring.results],
         }
+
+
+def _example(described: Description, compiled: Compiled) -> Json:
+    """The scalars of the described call, for a host that is not attnc. A CPU's header has them."""
+    scalars = scalars_of(described.example()) | {"threads": 1}
+    return {name: _plain(scalars.get(name, 0)) for name, _ in compiled.signature.scalars}
 
 
 def _op(op: AttentionOp) -> Json:
