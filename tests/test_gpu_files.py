@@ -11,6 +11,7 @@ from support import ptx
 from support.accuracy import assert_accurate
 from support.arrays import qkv
 from support.ptx.card import InterpretedCard
+from support.vulkan import adapter
 from test_cli import cli as cli
 
 import attnc
@@ -98,6 +99,7 @@ def test_a_kernel_is_saved_and_loaded_with_no_device(rng, tmp_path, no_cards, ta
     for name in (file, "manifest.json"):
         assert (tmp_path / "first" / name).read_bytes() == (tmp_path / "second" / name).read_bytes()
     if target == "vulkan":
+        adapter()
         assert_accurate(loaded(q, k, v), q, k, v)
     else:
         with pytest.raises(attnc.DeviceError, match="driver is missing"):
@@ -169,9 +171,11 @@ def test_each_target_has_its_own_stages(cli):
     assert status == 2 and "distributed, plan, lane, wgsl" in err
 
 
-@pytest.mark.parametrize("target", ["gfx1201", "sm_80", "vulkan"])
-def test_run_checks_an_emulated_kernel(cli, target):
-    status, out, _ = cli("run", "2x40x16xbf16", "--target", target, "--emulate", "--check")
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("gfx1201", "bf16"), ("sm_80", "f8E4M3FN"), ("vulkan", "f32")]
+)
+def test_run_checks_an_emulated_kernel(cli, target, dtype):
+    status, out, _ = cli("run", f"2x40x16x{dtype}", "--target", target, "--emulate", "--check")
     assert status == 0 and "emulated in" in out and "check passed" in out
 
 
@@ -183,6 +187,7 @@ def test_a_missing_card_is_named_before_anything_is_compiled(cli, compiles, no_c
 
 
 def test_bench_on_vulkan(cli):
+    adapter()
     (record,) = json.loads(cli("bench", SHAPE, "--target=vulkan", "--json").out)
     assert record["device"] == devices.device_name(devices.resolve("vulkan"))
     assert record["threads"] is None and len(record["samples"]) == 7
@@ -191,6 +196,7 @@ def test_bench_on_vulkan(cli):
 
 
 def test_targets_lists_the_gpus(cli, no_cards):
+    adapter()
     lines = [" ".join(line.split()) for line in cli("targets").out.splitlines()]
     assert "gfx950 AMD, mfma_16x16x32 64 163,840 no, compile or emulate" in lines
     assert "NVIDIA none. The nvidia driver is missing." in lines

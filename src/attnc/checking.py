@@ -10,6 +10,8 @@ import numpy as np
 
 from attnc.op.call import Call
 from attnc.op.reference import Array, reference_results
+from attnc.targets.cpu import Cpu
+from attnc.targets.gpu import Gpu
 
 _MOST_OPERATIONS = 1 << 29  # the reference works out every row of a problem up to this size
 _MOST_ELEMENTS = 1 << 24  # of K and V that it reads
@@ -37,7 +39,10 @@ def sampled_reference(call: Call) -> tuple[Array, Array]:
 
 
 def against_reference(
-    call: Call, results: Mapping[str, Array], reference: tuple[Array, Array] | None = None
+    call: Call,
+    results: Mapping[str, Array],
+    target: Cpu | Gpu,
+    reference: tuple[Array, Array] | None = None,
 ) -> Verdict:
     """`reference` saves working it out, if the caller already has."""
     op, (wanted, wanted_lse) = call.op, reference or sampled_reference(call)
@@ -51,7 +56,9 @@ def against_reference(
     values = _largest(call.tensors["v"].numpy()) * abs(call.scalars["v_scale"])
     error = differences(got[chosen], wanted[chosen]).max(initial=0)
     rounding = _ROUNDING[op.out.dtype.name] + noise * bool(op.running)
-    allowed = noise * values + rounding * _largest(wanted[chosen], sample=False)
+    allowed = noise * values + (rounding + _weight_rounding(call, target)) * _largest(
+        wanted[chosen], sample=False
+    )
     passed, count = bool(error <= allowed), int(chosen_rows.sum())
     text = f"largest error {error:.2g}, allowed {allowed:.2g}"
     offset = _ROUNDING[op.sum_type.name] * _largest(wanted_lse[chosen_rows], sample=False)
@@ -64,6 +71,14 @@ def against_reference(
             passed, text = False, f"{text}; the lse is off by {worst:.2g}"
     scope = f"{count:,} sampled of" if count < chosen_rows.size else "all"
     return Verdict(passed, f"{text} ({scope} {chosen_rows.size:,} rows, against float64)")
+
+
+def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
+    """A matrix instruction takes the weights in a type of two bytes."""
+    types = {call.op.operands[name].dtype.name for name in "qkv"}
+    if not (isinstance(target, Gpu) and target.matrix) or "f32" in types:
+        return 0
+    return _ROUNDING["bf16" if "bf16" in types else "f16"]
 
 
 def _noise(call: Call) -> float:

@@ -150,7 +150,7 @@ def run(
     verdicts = {}
     if check:
         named = dict(zip(call.op.results, _several(raw), strict=True))
-        verdicts["check"] = against_reference(call, named)
+        verdicts["check"] = against_reference(call, named, kernel._compiled.target)
     for position, (text, result) in enumerate(zip(expected, results, strict=False)):
         if text != "(ignored)":
             wanted = parse_tensor("--expected_output", text, element_type("out", result.dtype))

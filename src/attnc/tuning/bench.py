@@ -31,7 +31,7 @@ class Bench:
         results: Any = kernel._ready(call).run_once(call.tensors)
         several = results if isinstance(results, tuple) else (results,)
         named = dict(zip(call.op.results, several, strict=True))
-        return against_reference(self._call, named, self._reference)
+        return against_reference(self._call, named, kernel._compiled.target, self._reference)
 
     def seconds(self, kernel: Kernel) -> float:
         """One sample of a call's time. Operands stay on a device only while it is taken."""
