@@ -2,11 +2,15 @@
 
 import functools
 import itertools
+import operator
 
 import numpy as np
 import pytest
+import test_mod_functions as mods
+import torch
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import pack, paginate, qkv, transposed
+from support.differentiate import check_gradients
 from support.ptx.card import InterpretedCard
 from support.random_calls import random_calls
 from support.tools import needed
@@ -85,3 +89,42 @@ def test_random_calls(seed):
     calls = (list(random_calls(seed + 500 * n, 2, longest=100)) for n in itertools.count(1))
     for q, k, v, options in next(x for x in calls if x[0][0].dtype != np.float64):
         check(q, k, v, run=on_sm_80, **options)
+
+
+def _low_bits(functions):
+    return {name: lambda x, y, f=f: f(x, y) % 65_521 for name, f in functions.items()}
+
+
+INTEGER_OPERATORS = "add sub mul floordiv mod and_ or_ xor lshift rshift lt eq"
+MOD_FUNCTIONS = {
+    "floats": (
+        mods.named(torch, mods.TORCH_FLOAT_UNARY, 1) | mods.named(torch, "pow div min max", 2),
+        [1.0, -0.5, 2.5, -3.75, 1e-3, 11.3],
+        torch.float32,
+    ),
+    "integers": (
+        _low_bits(mods.named(operator, INTEGER_OPERATORS, 2) | mods.named(operator, "neg abs", 1)),
+        [0, -1, 3, -(2**31), 2**40 + 5, -(2**63)],
+        np.int64,
+    ),
+}
+
+
+@thorough
+@pytest.mark.parametrize("kind", MOD_FUNCTIONS)
+def test_the_functions_of_mods(kind):
+    """LLVM would end the process on one that needs a library, so AMD's code is built too."""
+
+    def run(q, k, v, **options):
+        options["schedule"] = attnc.Schedule(query_tile=16, key_tile=4, subgroups=2)
+        for target in ("gfx90a", "gfx1201"):
+            attnc.compile(attnc.describe(q, k, v, **options), target)
+        return on_sm_80(q, k, v, **options)
+
+    mods.compare(*MOD_FUNCTIONS[kind], runs=[run], sums=torch.float32)
+
+
+@thorough
+def test_gradients(rng):
+    arrays = qkv(rng, 40, 70, batch=(1,), heads=1, group=2, d=32, dtype="bf16")
+    check_gradients(*arrays, causal=True, q_offset="end", target="sm_80")
