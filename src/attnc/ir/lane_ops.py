@@ -17,9 +17,10 @@ def splat(value: Value, lanes: int) -> Value:
     return broadcast(value, lane_axes(lanes))
 
 
-def quotient(a: Value, b: int) -> Value:
+def quotient(a: Value, b: Value | int) -> Value:
     """`a // b` for an `a` that is not negative, which saves the steps that round down."""
-    return a // b if b.bit_count() == 1 else current().apply("quotient", a, b)
+    is_shift = isinstance(b, int) and b.bit_count() == 1
+    return a // b if is_shift else current().apply("quotient", a, b)
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:

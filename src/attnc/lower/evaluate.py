@@ -27,6 +27,8 @@ class Context:
     scalars: dict[Value, Value] = field(default_factory=dict)  # tile IR to lane IR
     slots: dict[Buffer, Slot] = field(default_factory=dict)
     workspaces: dict[Tensor, tuple[Value, list[Value]]] = field(default_factory=dict)
+    # For each loop that is open: the depth of its body, and whether this is its first trip.
+    loops: list[tuple[int, Value]] = field(default_factory=list)
 
     def extent(self, axis: Axis) -> Value:
         return ops.const(axis.size) if axis.extent is None else self.scalars[axis.extent]
@@ -123,11 +125,14 @@ class Evaluator:
 
     def _buffer_offset(self, buffer: Buffer, place: Place, spread: Axis | None = None) -> Value:
         slot = self._context.slots[buffer]
-        terms = [
-            (_indices(place[axis]) if axis is spread else place[axis].index) * stride
-            for axis, stride in slot.strides_bytes.items()
-        ]
-        return _sum_outermost_first([ops.const(slot.offset_bytes), *terms])
+        terms = [ops.const(slot.offset_bytes)]
+        for axis, stride in slot.strides_bytes.items():
+            index = _indices(place[axis]) if axis is spread else place[axis].index
+            if slot.panel and axis is buffer.lane:
+                terms.append(index // slot.panel.lanes * slot.panel.stride_bytes)
+                index %= slot.panel.lanes
+            terms.append(index * stride)
+        return _sum_outermost_first(terms)
 
     def _read_back(self, buffer: Buffer, place: Place) -> Value:
         axis, at = _vector_axis(buffer.tile.axes, place)

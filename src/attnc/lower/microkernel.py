@@ -14,10 +14,10 @@ from attnc.lower.permute import sum_each
 from attnc.lower.positions import At, Place, visit, walk
 from attnc.lower.prefetch import Lookahead
 from attnc.lower.products import Product
-from attnc.lower.steps import Nest
+from attnc.lower.steps import Nest, Sink
 
 _RUN = 128  # a longer sum is made of runs of this length, which keeps its rounding error down
-_LINES_PER_BLOCK = 8
+_LINES_PER_SHARE = 8
 
 
 class MicroKernel:
@@ -33,8 +33,12 @@ class MicroKernel:
         # that every block reads again is prefetched a few lines to a block.
         loads = {x: load for x in product.op.operands if not is_rare and (load := lookahead(x))}
         streams = {x for x in loads if x in product.direct and product.lane in x.axes}
-        self._streamed = [Lookahead(load) for x, load in loads.items() if x in streams]
-        self._reused = [Lookahead(load) for x, load in loads.items() if x not in streams]
+        self._streamed = [
+            Lookahead(load, interleaves=True) for x, load in loads.items() if x in streams
+        ]
+        self._reused = [
+            Lookahead(load, interleaves=False) for x, load in loads.items() if x not in streams
+        ]
         self._unroll = 1 if is_rare else _unroll(product, streams=bool(streams))
 
     def emit(self) -> None:
@@ -44,9 +48,24 @@ class MicroKernel:
         if product.lane:
             from_tensor = not product.dot and any(product.lane in x.axes for x in product.direct)
             steps.append((product.lane, extent(product.lane), product.block_lanes, from_tensor))
-        if product.rows:
-            steps.append((product.rows, extent(product.rows), product.block_rows, False))
-        visit(steps, {}, self._block)
+        visit(steps, {}, self._strip)
+
+    def _strip(self, place: Place) -> None:
+        """The blocks at these lanes. A nest's further sinks reduce the result over their rows."""
+        product, reductions = self._product, self._nest.sinks[1:]
+        if product.rows is None:
+            self._block(place)
+            return
+        rows = product.rows
+
+        def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
+            values = self._block({**place, rows: at})
+            return [_fold(sink, at, values, x) for sink, x in zip(reductions, totals, strict=True)]
+
+        empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
+        totals = walk(ops.const(0), self._context.extent(rows), product.block_rows, empty, absorb)
+        for sink, total in zip(reductions, totals, strict=True):
+            self._evaluator().emit(sink, place, total)
 
     def _evaluator(self) -> Evaluator:
         return Evaluator(self._context, self._nest.sources, self._nest.offsets)
@@ -55,19 +74,14 @@ class MicroKernel:
         """Which step along `axis` this is."""
         return quotient(place[axis].index, place[axis].width) if axis else ops.const(0)
 
-    def _block(self, place: Place) -> None:
+    def _block(self, place: Place) -> list[Value]:
+        """Compute and write one block, and give its rows."""
         product = self._product
         for tile in self._reused:
-            blocks = -(-product.rows.size // product.block_rows) if product.rows else 1
-            block = self._number(place, product.lane) * blocks + self._number(place, product.rows)
-            share = _LINES_PER_BLOCK * tile.line_elements
-            fetch = functools.partial(
-                tile.fetch_share, self._evaluator(), block, share, range(share)
-            )
-            ops.when(block * share < tile.elements, fetch)
+            self._fetch_for_block(tile, place)
         rows = _one_by_one(place, product.rows)
         sums = self._dot(rows) if product.dot else self._outer(rows)
-        evaluator, (sink,) = self._evaluator(), self._nest.sinks
+        evaluator, sink, values = self._evaluator(), self._nest.sinks[0], []
         for row, total in zip(rows, sums, strict=True):
             evaluator.assume(product.op.results[0], row, total)
             value = evaluator.at(sink.value, row)
@@ -75,6 +89,27 @@ class MicroKernel:
                 evaluator.emit(sink, row, value)
             else:
                 self._context.scalars[sink.value] = value
+            values.append(value)
+        return values
+
+    def _fetch_for_block(self, tile: Lookahead, place: Place) -> None:
+        """The blocks that exist share out the upcoming tile, so the fewer, the more each takes."""
+        product, context = self._product, self._context
+
+        def count(axis: Axis | None, step: int) -> Value:
+            return quotient(context.extent(axis) + (step - 1), step) if axis else ops.const(1)
+
+        per_strip = count(product.rows, product.block_rows)
+        blocks = ops.maximum(per_strip * count(product.lane, product.block_lanes), 1)
+        share = _LINES_PER_SHARE * tile.line_elements
+        shares = quotient(tile.wanted_elements(context) + (share - 1), share)
+        each = quotient(shares + blocks - 1, blocks)
+        block = self._number(place, product.lane) * per_strip + self._number(place, product.rows)
+
+        def fetch(number: Value) -> None:
+            tile.fetch_share(self._evaluator(), number, share, range(share))
+
+        ops.repeat(block * each, ops.minimum(block * each + each, shares), 1, fetch)
 
     def _sums(self, places: Sequence[Place], start: Value, stop: Value) -> Sequence[Value]:
         """For each place, the sum of the terms from `start` up to `stop`."""
@@ -133,10 +168,28 @@ class MicroKernel:
         return sum_each(sums, product.block_lanes)
 
 
+def _fold(sink: Sink, at: At, values: Sequence[Value], total: Value) -> Value:
+    """Reduce the rows that exist into `total`."""
+
+    def whole() -> list[Value]:
+        return [functools.reduce(sink.combine, values, total)]
+
+    def partial() -> list[Value]:
+        existing = [
+            value if row.safe is None else ops.where(row.safe.eq(row.index), value, sink.identity())
+            for row, value in zip(at.rows(), values, strict=True)
+        ]
+        return [functools.reduce(sink.combine, existing, total)]
+
+    if at.count is None or at.count.constant is not None:
+        return whole()[0]
+    return ops.branch(at.count.eq(at.width), whole, partial)[0]
+
+
 def _unroll(product: Product, *, streams: bool) -> int:
     """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
     if not streams:
-        return 2
+        return 4 if product.block_lanes * product.block_rows > 32 else 2
     if product.dot:  # only whole trips prefetch, so leave no steps over
         steps = max(1, product.over.size // product.vector_lanes)
         return next((n for n in range(10, 3, -1) if steps % n == 0), min(steps, 8))

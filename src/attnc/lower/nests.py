@@ -6,14 +6,13 @@ import functools
 from collections.abc import Sequence
 
 from attnc.ir import ops
-from attnc.ir.builder import current
 from attnc.ir.lane_ops import splat
 from attnc.ir.nodes import Axis, Value
 from attnc.lower.convert import in_memory
 from attnc.lower.evaluate import Context, Evaluator, existing_lanes
 from attnc.lower.permute import fold_lanes, transpose
 from attnc.lower.positions import At, Place, visit, walk
-from attnc.lower.steps import Nest, Sink
+from attnc.lower.steps import Nest
 
 
 def emit_nest(context: Context, nest: Nest) -> None:
@@ -33,34 +32,30 @@ def _compute(context: Context, nest: Nest, place: Place) -> list[Value]:
     # Everything is read before anything is written, since a result may replace its source.
     values = [(sink, evaluator.at(sink.value, place)) for sink in nest.sinks]
     for sink, value in values:
-        if _how(sink) is None:
+        if sink.how is None:
             evaluator.emit(sink, place, value)
-    return [value for sink, value in values if _how(sink)]
-
-
-def _how(sink: Sink) -> str | None:
-    return sink.op.attrs.get("how") if sink.op else None
+    return [value for sink, value in values if sink.how]
 
 
 def _reduce(context: Context, nest: Nest, place: Place) -> None:
     axis = nest.reduced
     assert axis is not None
-    reductions = [(sink, how) for sink in nest.sinks if (how := _how(sink))]
-    combines = [functools.partial(current().apply, how) for _, how in reductions]
+    reductions = [sink for sink in nest.sinks if sink.how]
 
     def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
         values = _compute(context, nest, {**place, axis: at})
-        grown = [combine(*pair) for combine, *pair in zip(combines, values, totals, strict=True)]
+        grown = [
+            sink.combine(*pair) for sink, *pair in zip(reductions, totals, values, strict=True)
+        ]
         if at.count is None:
             return grown
         return [ops.where(existing_lanes(at), *pair) for pair in zip(grown, totals, strict=True)]
 
-    types = [(how, sink.value.dtype) for sink, how in reductions]
-    empty = [splat(ops.const(ops.identity(how, dtype), dtype), nest.width) for how, dtype in types]
+    empty = [splat(sink.identity(), nest.width) for sink in reductions]
     width = nest.width if axis is nest.lane else 1
     totals = walk(ops.const(0), context.extent(axis), width, empty, absorb)
-    for (sink, _), combine, total in zip(reductions, combines, totals, strict=True):
-        value = fold_lanes(total, combine) if axis is nest.lane else total
+    for sink, total in zip(reductions, totals, strict=True):
+        value = fold_lanes(total, sink.combine) if axis is nest.lane else total
         assert sink.op is not None
         if sink.into:
             Evaluator(context, nest.sources).emit(sink, place, value)

@@ -166,7 +166,9 @@ def _pointwise(sources: dict[Value, Buffer], value: Value) -> set[Buffer]:
 
 def _merge(first: Nest, second: Nest) -> bool:
     """Let `first` do the work of `second` as well, if they run the same loops."""
-    if any(nest.turned or nest.product or nest.copied for nest in (first, second)):
+    if first.product:
+        return _merge_reduction(first, first.product, second)
+    if any(nest.turned or nest.copied for nest in (first, second)):
         return False
     if (first.axes, first.lane) != (second.axes, second.lane):
         return False
@@ -186,3 +188,13 @@ def _merge(first: Nest, second: Nest) -> bool:
     first.reduced = first.reduced or second.reduced
     first.width = max(first.width, second.width)
     return True
+
+
+def _merge_reduction(nest: Nest, product: Product, second: Nest) -> bool:
+    """A product's result can be reduced over the rows of its blocks while it is in registers."""
+    (sink,) = second.sinks
+    same_loops = {product.rows, product.lane} == set(nest.axes) and second.lane is product.lane
+    is_ours = second.reduced is product.rows and sink.value is nest.sinks[0].value
+    if merges := same_loops and is_ours and not product.dot:
+        nest.sinks.append(sink)
+    return merges

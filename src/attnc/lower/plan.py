@@ -11,21 +11,38 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attnc.ir.nodes import Axis
 from attnc.lower.steps import Buffer, Control, Nest, Step, nests_in
 from attnc.targets.cpu import CACHE_LINE_BYTES
 
 
+class Panel(NamedTuple):
+    lanes: int
+    stride_bytes: int
+
+
+class _Shape(NamedTuple):
+    size_bytes: int
+    strides_bytes: dict[Axis, int]
+    panel: Panel | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A stretch of the arena."""
+    """A stretch of the arena.
+
+    A matrix may lie in panels: strips a few vectors wide, each contiguous, so that a register
+    block reads and writes memory in order. Its strides then hold within one panel.
+    """
 
     name: str
     buffer: Buffer  # one of those that live here; they all have its type and layout
     offset_bytes: int
     size_bytes: int
     strides_bytes: dict[Axis, int]
+    panel: Panel | None
 
 
 @dataclass(frozen=True)
@@ -40,16 +57,20 @@ def plan(steps: Sequence[Step]) -> Plan:
     liveness.before(steps, set())
     groups = _coalesce(nests, liveness)
     room = _room(nests)
-    shapes = {group: _shape(group[0], room) for group in dict.fromkeys(groups.values())}
+    widest = _widest_steps(nests)
+    shapes = {
+        group: _shape(group[0], room, max(widest[buffer] for buffer in group))
+        for group in dict.fromkeys(groups.values())
+    }
     slots: dict[Buffer, Slot] = {}
-    for group, (size_bytes, strides) in sorted(shapes.items(), key=lambda item: -item[1][0]):
+    for group, shape in sorted(shapes.items(), key=lambda item: -item[1].size_bytes):
         rivals = {x for own in group for x in liveness.clashes[own] | liveness.touches[own]}
         offset = 0
         for slot in sorted((slots[x] for x in rivals if x in slots), key=lambda s: s.offset_bytes):
-            if slot.offset_bytes < offset + size_bytes:
+            if slot.offset_bytes < offset + shape.size_bytes:
                 offset = max(offset, slot.offset_bytes + slot.size_bytes)
         labels = dict.fromkeys(filter(None, (buffer.tile.label for buffer in group)))
-        slot = Slot("/".join(labels) or "temporary", group[0], offset, size_bytes, strides)
+        slot = Slot("/".join(labels) or "temporary", group[0], offset, *shape)
         slots |= dict.fromkeys(group, slot)
     return Plan(slots, max((s.offset_bytes + s.size_bytes for s in slots.values()), default=0))
 
@@ -121,15 +142,32 @@ def _room(nests: list[Nest]) -> dict[Axis, int]:
     return room
 
 
-def _shape(buffer: Buffer, room: dict[Axis, int]) -> tuple[int, dict[Axis, int]]:
+def _widest_steps(nests: list[Nest]) -> dict[Buffer, int]:
+    """The most lanes of each buffer that a nest takes at once."""
+    widest: dict[Buffer, int] = defaultdict(int)
+    for nest in nests:
+        for buffer in (*nest.writes, *nest.sources.values()):
+            dot_lanes = nest.product.vector_lanes if nest.product else 1
+            widest[buffer] = max(widest[buffer], nest.width, dot_lanes)
+    return widest
+
+
+def _shape(buffer: Buffer, room: dict[Axis, int], step: int) -> _Shape:
     strides: dict[Axis, int] = {}
     size_bytes = buffer.tile.dtype.size_bytes
+    if buffer.lane.across_lanes and len(buffer.order) == 2:
+        other, lane = buffer.order
+        lanes = min(step, room.get(lane, lane.size))
+        strides = {lane: size_bytes, other: size_bytes * lanes}
+        panel_bytes = _round_up(strides[other] * room.get(other, other.size), CACHE_LINE_BYTES)
+        panel = Panel(step, panel_bytes)
+        return _Shape(panel_bytes * -(-room.get(lane, lane.size) // step), strides, panel)
     for axis in reversed(buffer.order):
         if strides and axis.size > 8 and size_bytes % (2 * CACHE_LINE_BYTES) == 0:
             size_bytes += CACHE_LINE_BYTES  # an odd number of lines spreads a column over all sets
         strides[axis] = size_bytes
         size_bytes *= room.get(axis, axis.size)
-    return _round_up(size_bytes, CACHE_LINE_BYTES), strides
+    return _Shape(_round_up(size_bytes, CACHE_LINE_BYTES), strides)
 
 
 def _round_up(count: int, step: int) -> int:

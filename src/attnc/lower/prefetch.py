@@ -10,7 +10,7 @@ from __future__ import annotations
 from attnc.ir import lane_ops, ops
 from attnc.ir.nodes import Op, Value
 from attnc.lower.access import contiguous_axis, upcoming_of
-from attnc.lower.evaluate import Evaluator
+from attnc.lower.evaluate import Context, Evaluator
 from attnc.lower.positions import At
 from attnc.targets.cpu import CACHE_LINE_BYTES
 
@@ -20,18 +20,26 @@ _STREAMS = 2  # the tile is fetched from this many places at once, to keep more 
 class Lookahead:
     """The upcoming tile, as rows that are each contiguous in memory."""
 
-    def __init__(self, load: Op) -> None:
+    def __init__(self, load: Op, *, interleaves: bool) -> None:
         (tile,), along = load.results, contiguous_axis(load)
         assert along is not None
         (self._across,) = (axis for axis in tile.axes if axis is not along)
-        self._load, self._along = load, along
+        self._load, self._along, self._interleaves = load, along, interleaves
         self.row_elements = along.size
-        self.elements = along.size * self._across.size
         self.line_elements = CACHE_LINE_BYTES // tile.dtype.size_bytes
+
+    def wanted_elements(self, context: Context) -> Value:
+        """A tile loaded ahead of a loop is followed by one like it, and one trip fetches that."""
+        elements = ops.const(self._across.size * self.row_elements)
+        for depth, is_first_trip in context.loops:
+            if depth > self._load.results[0].depth:
+                like_this = context.extent(self._across) * self.row_elements
+                elements = ops.where(is_first_trip, ops.minimum(elements, like_this), 0)
+        return elements
 
     def fetch(self, evaluator: Evaluator, row: Value, column: Value) -> None:
         rows = self._across.size
-        if rows % _STREAMS == 0:
+        if self._interleaves and rows % _STREAMS == 0:
             row = row % _STREAMS * (rows // _STREAMS) + row // _STREAMS
         place = {self._across: At(ops.minimum(row, rows - 1)), self._along: At(column)}
         lane_ops.prefetch(*evaluator.address(self._load, upcoming_of(self._load), place))

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from attnc.ir import ops
+from attnc.ir.builder import current
 from attnc.ir.nodes import Axes, Axis, Op, Tensor, Value
 from attnc.lower.products import Product
 
@@ -33,6 +35,19 @@ class Sink:
     value: Value
     into: Buffer | None
     op: Op | None = None
+
+    @property
+    def how(self) -> str | None:
+        """The kind of reduction, if there is one."""
+        return self.op.attrs.get("how") if self.op else None
+
+    def identity(self) -> Value:
+        assert self.how is not None
+        return ops.const(ops.identity(self.how, self.value.dtype), self.value.dtype)
+
+    def combine(self, total: Value, value: Value) -> Value:
+        assert self.how is not None
+        return current().apply(self.how, value, total)
 
 
 # A tensor and indices into it. Where several of those are stored tiles, a nest may have the sum

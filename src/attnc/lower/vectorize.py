@@ -97,7 +97,14 @@ def _control(context: Context, control: Control) -> None:
     )
     if op.name == "for":
         start, stop, *initial = operands
-        results = ops.loop(start, stop, op.attrs["step"], initial, lambda i, xs: first(i, *xs))
+
+        def trip(index: Value, carried: Sequence[Value]) -> Sequence[Value]:
+            context.loops.append((op.blocks[0].arguments[0].depth, index.eq(start)))
+            updated = first(index, *carried)
+            context.loops.pop()
+            return updated
+
+        results = ops.loop(start, stop, op.attrs["step"], initial, trip)
     else:
         results = ops.branch(operands[0], first, *others)
     context.scalars.update(zip(_scalars_of(op.results), results, strict=True))
