@@ -19,6 +19,7 @@ _SHORTEST_SPLIT = 2048
 _STREAMED_TILE_BYTES = 16 << 10
 _COMPACT_BYTES = 512
 _TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
+_MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
 
 
 def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
@@ -64,10 +65,10 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
 def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
     """V is read by columns, and at many strides a column falls into a few sets of L1.
 
-    Copying it costs a tall tile little. Where keys are hidden, tiles are short, and it is worth
+    Copying it costs a tall tile little. Under a mask or a mod tiles are short, and it is worth
     a second version of the product to avoid the copy when the stride allows.
     """
-    may_avoid = op.hides_keys and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
+    may_avoid = op.hides_by_row and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
     return replace(
         tiling,
         stage_keys=PAGE in op.indirect,
@@ -95,7 +96,8 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
     if op.hides_by_row:
         # A tile works on every key that any of its rows sees.
-        time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / _TYPICAL_VISIBLE_KEYS
+        seen = _MANY_VISIBLE_KEYS if tiling.row_step else _TYPICAL_VISIBLE_KEYS
+        time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / seen
     elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
     return time * (1 + 0.005 * elements * op.sum_type.size_bytes / target.cache_bytes)
 

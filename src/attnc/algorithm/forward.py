@@ -12,19 +12,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from attnc.algorithm import softmax
-from attnc.algorithm.problem import Entry, Problem, unravel
+from attnc.algorithm.mods import apply_formula
+from attnc.algorithm.problem import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.scores import Run, piece_of, run_of, stages_values
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.survey import Survey, is_worth_a_survey
 from attnc.algorithm.sweep import sweep
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building
-from attnc.ir.nodes import Program, Tensor, Value
+from attnc.ir.nodes import Axis, Program, Tensor, Value
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 _ITEMS_PER_THREAD = 4
-_BAND_KEYS_PER_QUERY = 16
+_KEYS_PER_QUERY = 16
+_SAMPLED_KEYS = 4
 _FEWEST_ROWS = 32
 _FEWEST_STAGING_ROWS = 48  # with fewer, copying K and V costs more than is saved
 
@@ -105,27 +107,40 @@ class Forward:
     def _tallest_tile(self) -> Value:
         """A tile works on every key that any of its rows sees, so few keys want few rows."""
         problem, op, tiling = self.problem, self._op, self._tiling
-        queries = ops.const(0)
-        if op.band and not op.hides_by_row:
-            width = problem.scalar("left") + problem.scalar("right")
-            queries = ops.minimum(width, problem.size(op.names.key)) // _BAND_KEYS_PER_QUERY
-        elif not op.hides_by_row:
+        if not (op.band or op.hides_by_row):
             return ops.const(tiling.query_tile)
+        seen = _keys_of_last_query(problem) if op.hides_by_row else problem.size(op.names.key)
+        if op.band:
+            seen = ops.minimum(seen, problem.scalar("left") + problem.scalar("right"))
+        queries = seen // _KEYS_PER_QUERY
         fewest = ops.where(stages_values(problem, tiling), _FEWEST_STAGING_ROWS, _FEWEST_ROWS)
         per_query = problem.per_position(op.roles.query, op.names.query)
         return ops.clamp(ops.maximum(queries, _FEWEST_ROWS) * per_query, fewest, tiling.query_tile)
 
+    def _locate(self, tile: Value) -> tuple[Value, Value, Value]:
+        """Its batch entry, its first row, and which tile of value_dim it has."""
+        batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self.column_tiles])
+        # Late rows see the most keys under a causal mask, so they are handed out first.
+        return batch, (self._row_tiles - 1 - row_tile) * self.tile_rows, column_tile
+
+    def _following(self, tile: Value, row: Axis) -> Coordinates:
+        """The rows of this thread's next tile, if all threads keep their turns."""
+        problem, roles = self.problem, self._op.roles
+        batch, first_row, _ = self._locate(tile + problem.scalar("threads"))
+        rows = problem.coordinates(roles.query, first_row + ops.iota(row))
+        return problem.coordinates(roles.batch, batch) | rows
+
     def _with_tile(self, tile: Value, body: Callable[[Tile], None]) -> None:
         tiling = self._tiling
-        batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self.column_tiles])
+        batch, first_row, column_tile = self._locate(tile)
         entry = Entry(self.problem, batch)
-        # Late rows see the most keys under a causal mask, so they are handed out first.
-        first_row = (self._row_tiles - 1 - row_tile) * self.tile_rows
         count = ops.minimum(entry.rows - first_row, self.tile_rows)
 
         def run() -> None:
             row = ops.span("row", tiling.query_tile, count, across_lanes=tiling.rows_across_lanes)
             rows = run_of(entry, self._op.roles.query, row, first_row)
+            if tiling.row_step:
+                rows = rows._replace(upcoming=self._following(tile, row))
             first_column = column_tile * tiling.value_tile
             body(Tile(entry, rows, piece_of(entry, "value_dim", tiling.value_tile, first_column)))
 
@@ -231,3 +246,19 @@ class Forward:
             entry.store("sum", at, new.total)
 
         ops.when(columns.start.eq(0), store_rows)
+
+
+def _keys_of_last_query(problem: Problem) -> Value:
+    """Roughly how many it sees, from a few samples; zero if arrays have a say in that."""
+    op, keys = problem.op, problem.size(problem.op.names.key)
+    rule = op.mask_mod
+    if rule is None or op.mask or any(term.name in ("lookup", "axis") for term in rule):
+        return ops.const(0)
+    step = keys // _SAMPLED_KEYS
+
+    def sees(key: Value) -> Value:
+        at = {"p": keys - 1, "key": key}
+        return apply_formula(problem, rule, lambda term: ops.const(at.get(str(term.detail), 0)))
+
+    samples = (sees(step * number + step // 2) for number in range(_SAMPLED_KEYS))
+    return sum((ops.where(visible, step, 0) for visible in samples), ops.const(0))

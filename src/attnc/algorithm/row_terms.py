@@ -144,9 +144,9 @@ class RowTerms:
         nothing = ops.const(0, dtype)
 
         def absorb(carried: Carried, keys: Run, mixed: Value) -> Carried:
-            scores = scorer.hidden(scorer.scores(keys), keys, mixed)
+            scores = scorer.visible_scores(scorer.scores(keys), keys, mixed)
             state = Softmax(carried[0], carried[1], nothing)
-            return softmax.absorb(state, scores, keys.axis, lambda weights: nothing)[:2]
+            return softmax.absorb(state, scores, lambda weights, onto: nothing)[:2]
 
         initial = [ops.full((rows.axis,), number, dtype) for number in (-inf, 0)]
         keys = entry.key_range(rows.start, ops.extent_of(rows.axis))

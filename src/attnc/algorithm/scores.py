@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from attnc.algorithm.mods import apply_formula, formula_slope, narrowed
 from attnc.algorithm.problem import Coordinates, Entry, Problem
-from attnc.algorithm.softmax import Values
+from attnc.algorithm.softmax import Scores, Values
 from attnc.ir import ops
 from attnc.ir.dtypes import BOOL, I8, I32
 from attnc.ir.intervals import truth
@@ -34,6 +34,7 @@ class Run(NamedTuple):
     axis: Axis
     start: Value
     at: Coordinates
+    upcoming: Coordinates | None = None  # of the run that this thread will probably take next
 
     @property
     def flat(self) -> Value:
@@ -135,6 +136,20 @@ class Scorer:
             mixed, lambda: [ops.where(self.visible(run), scores, -inf)], lambda: [scores]
         )[0]
 
+    def visible_scores(self, scores: Value, keys: Run, mixed: Value) -> Scores:
+        """As `hidden`, with each row's highest."""
+        if self.tiling.subgroups:  # on a GPU a reduction is costly, so there is only one
+            return Scores.of(self.hidden(scores, keys, mixed), keys.axis)
+
+        def hide() -> list[Value]:
+            tile = ops.where(self.visible(keys), scores, -inf)
+            return [tile, ops.reduce("max", tile, keys.axis)]
+
+        # Most tiles hide nothing, and then it is found as the scores are made.
+        highest = ops.reduce("max", scores, keys.axis)
+        tile, highest = ops.branch(mixed, hide, lambda: [scores, highest])
+        return Scores(tile, keys.axis, highest)
+
     def values(self, keys: Run, columns: Run) -> Values:
         tile = self._stream("v", keys, columns)
         staged = stages_values(self._problem, self.tiling)
@@ -165,7 +180,8 @@ class Scorer:
         if self._op.backward:  # one size serves both roles
             size = min(size, max(getattr(self._op, role), 1))
         dims = piece_of(self.entry, role, size, start)
-        tile = self.entry.load(name, {**self.owned.at, **dims.at}).to(self._op.sum_type)
+        upcoming = self.owned.upcoming if size >= getattr(self._op, role) else None
+        tile = self.entry.load(name, {**self.owned.at, **dims.at}, upcoming).to(self._op.sum_type)
         return dims, ops.broadcast(tile, (self.owned.axis, dims.axis)).named(name)
 
     def _dot_products(self, role: str, run: Run) -> Value:

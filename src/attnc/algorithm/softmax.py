@@ -12,11 +12,11 @@ A hidden key is one whose score is minus infinity.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from attnc.ir.dtypes import BOOL, DType
+from attnc.ir.dtypes import BOOL, UNSIGNED, DType
 from attnc.ir.nodes import Axis, Value
 from attnc.ir.ops import (
     branch,
@@ -32,11 +32,23 @@ from attnc.ir.ops import (
     where,
 )
 
+Onto: TypeAlias = Callable[[Value], Value]  # adds one tile's product to the sums so far
+
 
 class Softmax(NamedTuple):
     peak: Value
     total: Value
     weighted: Value
+
+
+class Scores(NamedTuple):
+    tile: Value
+    key: Axis
+    highest: Value  # along `key`
+
+    @classmethod
+    def of(cls, tile: Value, key: Axis) -> Scores:
+        return cls(tile, key, reduce("max", tile, key))
 
 
 class Values(NamedTuple):
@@ -53,13 +65,14 @@ def single(logit: Value, value: Value) -> Softmax:
     return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
 
 
-def absorb(state: Softmax, scores: Value, key: Axis, apply: Callable[[Value], Value]) -> Softmax:
-    """Fold in one tile of keys. `apply` gives the sum of their values under some weights."""
-    peak = maximum(reduce("max", scores, key), state.peak).named("peak")
+def absorb(state: Softmax, scores: Scores, apply: Callable[[Value, Onto], Value]) -> Softmax:
+    """Fold in one tile of keys. `apply` adds the sum of their values under some weights."""
+    peak = maximum(scores.highest, state.peak).named("peak")
     decay = worth(state.peak, peak).named("decay")  # what earlier keys are now worth
-    weights = worth(scores, peak).named("weights")
-    total = fma(state.total, decay, reduce("add", weights, key)).named("total")
-    return Softmax(peak, total, fma(state.weighted, decay, apply(weights)).named("weighted"))
+    weights = worth(scores.tile, peak).named("weights")
+    total = fma(state.total, decay, reduce("add", weights, scores.key)).named("total")
+    weighted = apply(weights, lambda product: fma(state.weighted, decay, product).named("weighted"))
+    return Softmax(peak, total, weighted)
 
 
 def merge(a: Softmax, b: Softmax) -> Softmax:
@@ -89,22 +102,27 @@ def _shift(peak: Value) -> Value:
     return where(peak.eq(-inf), 0, peak).named("shift")
 
 
-def weigh(weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value) -> Value:
-    """sum(weights * values). A hidden key weighs zero, but zero times NaN is NaN.
+def weigh(
+    weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value, onto: Onto
+) -> Value:
+    """`onto(sum(weights * values))`, so that the sum is used while it is in registers.
 
-    That is rare, so the quick product comes first and is redone only if it holds a NaN.
+    A hidden key weighs zero, but zero times NaN is NaN. So if a value is not finite, which is
+    rare, a slower product leaves the hidden keys' terms out.
     """
     tile, staged = values
-    (product,) = branch(
-        staged,
-        lambda: [contract(weights, keep(tile).named("v"), key).named("product")],
-        lambda: [contract(weights, tile, key).named("product")],
-    )
-    (spoiled,) = branch(
-        some_hidden,
-        lambda: [reduce("or", product.ne(product), *reversed(product.axes))],
-        lambda: [const(False, BOOL)],
-    )
-    return branch(
-        spoiled, lambda: [contract(weights, tile, key, only=scores.ne(-inf))], lambda: [product]
-    )[0]
+
+    def product(factor: Value, only: Value | None = None) -> list[Value]:
+        return [onto(contract(weights, factor, key, only).named("product"))]
+
+    def quick() -> Sequence[Value]:
+        return branch(staged, lambda: product(keep(tile).named("v")), lambda: product(tile))
+
+    (spoiled,) = branch(some_hidden, lambda: [_not_finite(tile, key)], lambda: [const(False, BOOL)])
+    return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), quick)[0]
+
+
+def _not_finite(tile: Value, first: Axis) -> Value:
+    """Whether any element is. x - x has no bit set, unless it is NaN."""
+    bits = (tile - tile).bits_as(UNSIGNED[tile.dtype.size_bytes])
+    return reduce("max", bits, first, *(axis for axis in tile.axes if axis is not first)).ne(0)

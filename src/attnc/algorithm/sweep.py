@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import TypeAlias
 
 from attnc.algorithm import softmax
@@ -30,16 +31,18 @@ def sweep(
     op, scorer = entry.problem.op, Scorer(entry, rows, tiling)
 
     def absorb(state: Carried, keys: Run, mixed: Value) -> Softmax:
-        scores = scorer.hidden(scorer.scores(keys), keys, mixed)
-        some_hidden = mixed | (op.score_mod is not None)  # it may return minus infinity
+        plain, some_hidden = scorer.scores(keys), mixed
+        if op.score_mod and tiling.guards_values:  # it may return minus infinity
+            some_hidden |= ops.reduce("min", plain, keys.axis, rows.axis).eq(-inf)
         some_hidden &= tiling.guards_values
+        scores = scorer.visible_scores(plain, keys, mixed)
         values = scorer.values(keys, columns)
 
-        def apply(weights: Value) -> Value:
+        def apply(weights: Value, onto: softmax.Onto) -> Value:
             weights = dropped(weights, entry, {**rows.at, **keys.at})
-            return softmax.weigh(weights, values, keys.axis, scores, some_hidden)
+            return softmax.weigh(weights, values, keys.axis, scores.tile, some_hidden, onto)
 
-        return softmax.absorb(Softmax(*state), scores, keys.axis, apply)
+        return softmax.absorb(Softmax(*state), scores, apply)
 
     def merge(a: Carried, b: Carried) -> Softmax:
         return softmax.merge(Softmax(*a), Softmax(*b))
@@ -98,17 +101,28 @@ def in_blocks(
     visit: Visit,
     merge: Callable[[Carried, Carried], Carried],
 ) -> Carried:
-    """Visit each tile of keys. Each block of tiles starts from `nothing`, and is then merged."""
+    """Visit each tile of keys. Each block of tiles starts from `nothing`, and is then merged.
+
+    The loop carries the blocks so far and the open one, so a short sweep merges nothing.
+    """
     # Many parts do the work of blocks.
     if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
         return on_grid(first, last, tiling.key_tile, nothing(), visit)
     block_keys = tiling.block_tiles * tiling.key_tile
 
-    def add_block(start: Value, state: Carried) -> Carried:
-        within = ops.maximum(start, first), ops.minimum(start + block_keys, last)
-        return merge(state, on_grid(*within, tiling.key_tile, nothing(), visit))
+    def step(start: Value, carried: Carried) -> Carried:
+        def close_block() -> Carried:
+            return (*merge(carried[:count], carried[count:]), *nothing())
 
-    return on_grid(first, last, block_keys, nothing(), add_block)
+        both = ops.branch(
+            (start % block_keys).eq(0) & (start > first), close_block, lambda: carried
+        )
+        return (*both[:count], *visit(start, both[count:]))
+
+    count = len(initial := nothing())
+    both = on_grid(first, last, tiling.key_tile, (*initial, *nothing()), step)
+    several = (last - 1) // block_keys > first // block_keys
+    return ops.branch(several, lambda: merge(both[:count], both[count:]), lambda: both[count:])
 
 
 def on_grid(first: Value, last: Value, step: int, state: Carried, visit: Visit) -> Carried:

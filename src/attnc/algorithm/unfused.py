@@ -126,8 +126,14 @@ class _Steps:
             marks = 1 / weights  # minus infinity where a key is hidden, as its score was
             guards, values = ops.const(self._guards, BOOL), scorer.values(keys, columns)
             weights = dropped(weights, part.tile.entry, {**rows.at, **keys.at})
-            weighted += softmax.weigh(weights, values, keys.axis, marks, guards)
-            return weighted.named("weighted")
+            return softmax.weigh(
+                weights,
+                values,
+                keys.axis,
+                marks,
+                guards,
+                lambda x: (weighted + x).named("weighted"),
+            )
 
         weighted = self._sum(part, (rows.axis, columns.axis), add)
         peak, total = (ops.load(x, self._row_place(part)) for x in (self._peaks, self._totals))

@@ -63,7 +63,17 @@ class MicroKernel:
             return [_fold(sink, at, values, x) for sink, x in zip(reductions, totals, strict=True)]
 
         empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
-        totals = walk(ops.const(0), self._context.extent(rows), product.block_rows, empty, absorb)
+        # Only a block at the edge then has to mind which of its rows exist.
+        peel = bool(reductions) or any(rows in x.axes for x in product.direct)
+        extent = self._context.extent(rows)
+        totals = walk(
+            ops.const(0),
+            extent,
+            product.block_rows,
+            empty,
+            absorb,
+            peel=peel and not self._streamed,
+        )
         for sink, total in zip(reductions, totals, strict=True):
             self._evaluator().emit(sink, place, total)
 
@@ -170,26 +180,17 @@ class MicroKernel:
 
 def _fold(sink: Sink, at: At, values: Sequence[Value], total: Value) -> Value:
     """Reduce the rows that exist into `total`."""
-
-    def whole() -> list[Value]:
-        return [functools.reduce(sink.combine, values, total)]
-
-    def partial() -> list[Value]:
-        existing = [
-            value if row.safe is None else ops.where(row.safe.eq(row.index), value, sink.identity())
-            for row, value in zip(at.rows(), values, strict=True)
-        ]
-        return [functools.reduce(sink.combine, existing, total)]
-
-    if at.count is None or at.count.constant is not None:
-        return whole()[0]
-    return ops.branch(at.count.eq(at.width), whole, partial)[0]
+    for row, value in zip(at.rows(), values, strict=True):
+        if row.safe is not None:
+            value = ops.where(row.safe.eq(row.index), value, sink.identity())
+        total = sink.combine(total, value)
+    return total
 
 
 def _unroll(product: Product, *, streams: bool) -> int:
     """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
     if not streams:
-        return 4 if product.block_lanes * product.block_rows > 32 else 2
+        return 2
     if product.dot:  # only whole trips prefetch, so leave no steps over
         steps = max(1, product.over.size // product.vector_lanes)
         return next((n for n in range(10, 3, -1) if steps % n == 0), min(steps, 8))

@@ -22,6 +22,8 @@ def emit_nest(context: Context, nest: Nest) -> None:
 
     axes = [axis for axis in nest.axes if axis is not nest.reduced]
     axes.sort(key=lambda axis: (axis is nest.lane, axis is nest.turned))
+    if nest.turned and nest.sinks[0].into is None:  # a tensor is written in the order of memory
+        axes.sort(key=lambda axis: axis is nest.turned)
     body = _turn if nest.turned else _reduce if nest.reduced else _compute
     visit([step(axis) for axis in axes], {}, functools.partial(body, context, nest))
 
