@@ -62,11 +62,11 @@ def attention(
 
     Torch tensors in give a torch tensor out; anything else gives NumPy.
     """
-    options = Options(
-        *(scale, mask, causal, window, q_offset, kv_lengths, kv_scale, softcap, sinks),
-        *(score_mod, mask_mod, layout, return_lse, schedule, target, out),
-    )
-    return _attend(q, k, v, options)
+    given = (
+        scale, mask, causal, window, q_offset, kv_lengths, kv_scale, softcap, sinks,
+        score_mod, mask_mod, layout, return_lse, schedule, target, out, None, None, None,
+    )  # fmt: skip
+    return _attend(q, k, v, Options._make(given))
 
 
 def paged_attention(

@@ -7,6 +7,7 @@ has emptied the caches. A model makes the same call in every layer, so it is che
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Hashable
 from typing import Any
@@ -21,7 +22,7 @@ from attnc.op.schedule import Schedule
 _PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
 _MOST_ELEMENTS = 1 << 14  # a larger page table means so much work that checking it hardly counts
 _UNKNOWN = object()
-_SETTINGS = tuple(name for name in Options._fields if name != "mask")
+_DEFAULTS = Options()
 # Options that may stay on a GPU, with the name and the type under which a kernel reads each.
 _RESIDENT = {
     name: (name, "int64") for name in ("kv_lengths", "page_table", "q_starts", "kv_starts")
@@ -37,22 +38,25 @@ class _Converted(int):
 
 def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[tuple[str, int]]]:
     """All that the checks depend on, and the addresses. The key is None if that cannot be said."""
-    scale, mask, *others = options
-    settings = (scale, *others)
-    types = tuple(map(type, settings))  # since 1, 1.0 and True are equal
-    addresses: list[tuple[str, int]] = []
+    first, second, third = fingerprint(q), fingerprint(k), fingerprint(v)
+    if first is None or second is None or third is None:
+        return None, []
+    addresses = [("q", first[1]), ("k", second[1]), ("v", third[1])]
+    if all(map(operator.is_, options, _DEFAULTS)):
+        return (first[0], second[0], third[0]), addresses
+    settings: tuple[Hashable, ...] = options
+    types, mask = tuple(map(type, options)), None  # since 1, 1.0 and True are equal
     if not _PLAIN.issuperset(types):
-        settings = tuple(map(_contents, _SETTINGS, settings))
+        settings = tuple(map(_contents, Options._fields, options))
         if _UNKNOWN in settings:
             return None, []
-        addresses = _resident(options)
-    key = [settings, types]
-    for name, array in (("q", q), ("k", k), ("v", v), ("mask", mask))[: 3 if mask is None else 4]:
-        if (found := fingerprint(array)) is None:
+        addresses += _resident(options)
+    if options.mask is not None:
+        if (found := fingerprint(options.mask)) is None:
             return None, []
-        key.append(found[0])
-        addresses.append((name, found[1]))
-    return tuple(key), addresses
+        mask = found[0]
+        addresses.append(("mask", found[1]))
+    return (first[0], second[0], third[0], mask, settings, types), addresses
 
 
 def _resident(options: Options) -> list[tuple[str, int]]:
@@ -77,6 +81,8 @@ def can_repeat(call: Call, addresses: list[tuple[str, int]]) -> bool:
 
 def _contents(name: str, value: Any) -> Hashable:
     """An option as it is now, whatever happens to it later."""
+    if name == "mask":  # it has a fingerprint instead
+        return None
     if type(value) in _PLAIN:
         return value  # type: ignore[no-any-return]
     if type(value) in (tuple, list) and _PLAIN.issuperset(types := tuple(map(type, value))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -152,26 +153,34 @@ def _torch_view(name: str, tensor: Any) -> View:
     return View(address, shape, strides_bytes, dtype, tensor, place)
 
 
+def _address(array: NDArray[Any]) -> int:
+    """NumPy's C ABI puts it right after the object's header. `array.ctypes` is five times slower."""
+    if sys.implementation.name != "cpython":
+        return array.ctypes.data
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
     """Quickly: all that `view_of` looks at but the address, and the address. None if unsure."""
     if type(array) is np.ndarray:
-        return (array.shape, array.strides, array.dtype), array.ctypes.data
+        return (array.shape, array.strides, array.dtype), _address(array)
     torch = sys.modules.get("torch")
     if torch is None or type(array) is not torch.Tensor:
         return None
     if torch.autograd.forward_ad._current_level >= 0:  # it may have a tangent
         return None
     try:
-        room = (
+        facts = (
+            array.shape,
+            array.stride(),
+            array.dtype,
             array.untyped_storage().nbytes(),
             array.storage_offset(),
             array.is_cpu or array.device,
+            array.requires_grad and torch.is_grad_enabled(),
+            array.is_neg(),
         )
-        state = array.requires_grad and torch.is_grad_enabled(), array.is_neg()
-        address = array.data_ptr()
-        return (
-            ((array.shape, array.stride(), array.dtype, room, state), address) if address else None
-        )
+        return (facts, address) if (address := array.data_ptr()) else None
     except (RuntimeError, TypeError):
         return None
 
@@ -185,7 +194,7 @@ def allocator(
     """
     if not torch:
         element = dtype.numpy
-        return lambda: (array := np.empty(shape, element), array.ctypes.data)
+        return lambda: (array := np.empty(shape, element), _address(array))
     module = sys.modules["torch"]
     # `new_empty` has the fewest arguments to parse, and that is most of the cost.
     device = str(place or "cpu")
