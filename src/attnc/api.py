@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from attnc.calls.bind import on_host, views_of
+from attnc.calls.growth import prepare_step
 from attnc.calls.identity import can_repeat, identify
 from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
@@ -126,7 +127,7 @@ def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
         from attnc.autograd import attend
 
         return attend(q, k, v, options)
-    call = prepare(views_of(q, k, v, options), options)
+    call = prepare_step(views_of(q, k, v, options), options)
     ready = ready_for(call, options)
     if key is not None and can_repeat(call, addresses):
         if len(_recent) >= _MOST_REMEMBERED:

@@ -86,7 +86,7 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
             name, view, dims[name], sizes, name == "mask" or (name != "out" and op.broadcasts)
         )
         _check_unit_stride(op, name, view, sizes)
-    scalars = _factors(op, options) | _positions(op, options, sizes, arrays) | dict(mods.numbers)
+    scalars = _factors(op, options) | positions(op, options, sizes, arrays) | dict(mods.numbers)
     if options.sinks is not None:
         heads = (math.prod(sizes[axis] for axis in op.names.head),)
         arrays["sinks"] = per_entry("sinks", _sinks(options.sinks, op), heads, "query head")
@@ -169,7 +169,7 @@ def _factors(op: AttentionOp, options: Options) -> dict[str, float]:
     return factors
 
 
-def _positions(
+def positions(
     op: AttentionOp, options: Options, sizes: Mapping[str, int], arrays: dict[str, NDArray[Any]]
 ) -> dict[str, float]:
     """Where the queries sit, and the band of keys around each. May add to `arrays`."""

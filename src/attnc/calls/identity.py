@@ -23,6 +23,9 @@ _PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
 _MOST_ELEMENTS = 1 << 14  # a larger page table means so much work that checking it hardly counts
 _UNKNOWN = object()
 _DEFAULTS = Options()
+_STEPPING = ("mask", "q_offset", "kv_lengths", "page_table")
+_STEADY = tuple(name for name in Options._fields if name not in _STEPPING)
+_steady = operator.attrgetter(*_STEADY)
 # Options that may stay on a GPU, with the name and the type under which a kernel reads each.
 _RESIDENT = {
     name: (name, "int64") for name in ("kv_lengths", "page_table", "q_starts", "kv_starts")
@@ -57,6 +60,16 @@ def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[t
         mask = found[0]
         addresses.append(("mask", found[1]))
     return (first[0], second[0], third[0], mask, settings, types), addresses
+
+
+def steady_settings(options: Options) -> Hashable:
+    """The options, less the values of those that change at each step of decoding. Or None."""
+    settings = _steady(options)
+    if not _PLAIN.issuperset(map(type, settings)):
+        settings = tuple(map(_contents, _STEADY, settings))
+        if _UNKNOWN in settings:
+            return None
+    return settings, tuple(map(type, options))
 
 
 def _resident(options: Options) -> list[tuple[str, int]]:

@@ -102,8 +102,9 @@ def element_type(name: str, dtype: Any) -> DType:
 
 def view_of(name: str, array: Any) -> View:
     if isinstance(array, np.ndarray):
-        address = array.__array_interface__["data"][0]
-        return View(address, array.shape, array.strides, element_type(name, array.dtype), array)
+        return View(
+            _address(array), array.shape, array.strides, element_type(name, array.dtype), array
+        )
     if is_torch(array):
         return _torch_view(name, array)
     if isinstance(array, View):
@@ -154,7 +155,7 @@ def _torch_view(name: str, tensor: Any) -> View:
 
 
 def _address(array: NDArray[Any]) -> int:
-    """NumPy's C ABI puts it right after the object's header. `array.ctypes` is five times slower."""
+    """NumPy's C ABI puts it right after the object's header. `array.ctypes` is much slower."""
     if sys.implementation.name != "cpython":
         return array.ctypes.data
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
