@@ -85,6 +85,11 @@ class Forward:
         """A kernel that works out each part's state, and one that merges them if need be."""
 
         def run(item: Value) -> None:
+            if self._tiling.key_splits > 1:
+                # All tiles take one part of the keys, then the next. In a cache stored as
+                # [keys, heads, dim], items that follow each other then read the same pages.
+                number, tile = unravel(item, [self.tiles])
+                item = tile * self.most_parts + number
             self.with_part(item, lambda part: self._hand_in(part, state_of(part)))
 
         self._builder.kernel(name, self.tiles * self.most_parts, run)
