@@ -80,6 +80,10 @@ class FunctionWriter(ABC):
     def machine_op(self, op: Op) -> str | None:
         """Write an operation that this class does not know, and give the name of its result."""
 
+    def loop_hint(self) -> str:
+        """Metadata for the branch that repeats a loop."""
+        return ""
+
     def fresh(self, prefix: str = "%v") -> str:
         self._count += 1
         return f"{prefix}{self._count}"
@@ -170,7 +174,7 @@ class FunctionWriter(ABC):
         updated = self.block(body)
         following = self.assign(f"add nsw i64 {arguments[0]}, {op.attrs['step']}")
         again = self.assign(f"icmp slt i64 {following}, {stop}")
-        self.line(f"br i1 {again}, label %{head}, label %{after}")
+        self.line(f"br i1 {again}, label %{head}, label %{after}{self.loop_hint()}")
         sources = [([start, *initial], before), ([following, *updated], self._label)]
         self.lines[position:position] = [
             f"  {name} = {_phi(kind, i, sources)}"

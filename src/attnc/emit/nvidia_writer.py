@@ -7,6 +7,7 @@ from attnc.ir.dtypes import F16
 from attnc.ir.nodes import Op, Value
 
 _LOADS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_NO_UNROLLING = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
 
 
 def _record(element: str, count: int) -> str:
@@ -29,6 +30,11 @@ class NvidiaWriter(GpuWriter):
         """The launch gives the size, since a kernel cannot itself declare more than 48 KiB."""
         self.declarations["@shared = external addrspace(3) global [0 x i8], align 16"] = None
         return "@shared"
+
+    def loop_hint(self) -> str:
+        """Lane IR is already unrolled, and ptxas would spend registers on doing it again."""
+        self.declarations[_NO_UNROLLING] = None
+        return ", !llvm.loop !0"
 
     def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
         """LLVM has no way to ask for a predicated instruction but to spell it out."""
