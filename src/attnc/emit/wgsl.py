@@ -11,7 +11,7 @@ from attnc.emit.wgsl_library import library_for
 from attnc.emit.wgsl_memory import Memory
 from attnc.emit.wgsl_widths import paired_values
 from attnc.emit.wgsl_writer import KernelWriter
-from attnc.ir.nodes import Block, Kernel, Program
+from attnc.ir.nodes import Block, Kernel, Program, Tensor
 from attnc.ir.prune import live
 from attnc.targets.gpu import Gpu
 
@@ -51,6 +51,8 @@ def _entry(program: Program, kernel: Kernel, memory: Memory, target: Gpu) -> str
     prelude = live(Block((), program.prelude.ops, ()), used)
     writer = KernelWriter(memory, paired_values(prelude, kernel.body))
     writer.values[kernel.body.arguments[0]] = [Scalar("item", "i32")]
+    memories = [op.attrs.get("memory") for op in (*prelude.walk(), *kernel.body.walk())]
+    writer.find(dict.fromkeys(x.name for x in memories if isinstance(x, Tensor)))
     writer.block(prelude)
     writer.block(kernel.body)
     inputs = {

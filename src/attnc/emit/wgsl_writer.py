@@ -6,7 +6,7 @@ own vectors appear where memory is read and written.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from attnc.emit import wgsl_arithmetic as arithmetic
@@ -24,7 +24,13 @@ class KernelWriter:
         self.values: dict[Value, list[Scalar]] = {}
         self._memory, self._paired = memory, paired
         self._widened: dict[Scalar, str] = {}  # the bits of an f16, and a quicker way to its f32
+        self._starts: dict[str, str] = {}
         self._depth, self._count = 1, 0
+
+    def find(self, tensors: Iterable[str]) -> None:
+        """Read once where each tensor starts in its binding."""
+        for name in tensors:
+            self._starts[name] = self._define(f"parameters.{name}_address.x", "u32", name).text
 
     def block(self, block: Block) -> None:
         for op in block.ops:
@@ -92,11 +98,13 @@ class KernelWriter:
         step = Scalar(literal(op.attrs["step"], INDEX, counter.type), counter.type)
         again = arithmetic.operation("lt", INDEX, counter.type, [counter, self._one(stop)])
         following = arithmetic.operation("add", INDEX, counter.type, [counter, step])
-        with self._braces(f"for (; {again}; {counter.text} = {following})"):
+        # The test comes last, or llvmpipe would run the body once more with no thread active.
+        with self._braces(f"if {again}"), self._braces("loop"):
             for argument in body.arguments:  # copies, since the variables may trade places
                 self.values[argument] = [self._define(*x) for x in self.values[argument]]
             self.block(body)
             self._assign(carried, body.yields)
+            self._line(f"continuing {{ {counter.text} = {following}; break if !({again}); }}")
         self.values.update(zip(op.results, carried, strict=True))
 
     def _result(self, op: Op) -> list[Scalar]:
@@ -153,7 +161,7 @@ class KernelWriter:
         """The variable, and the offset in bytes from its start."""
         memory, text = op.attrs["memory"], self._one(offset).to("u32")
         if not isinstance(memory, Shared):
-            text = f"parameters.{memory.name}_address.x + {text}"
+            text = f"{self._starts[memory.name]} + {text}"
         return self._memory.variable(memory), self._define(text, "u32").text
 
     @contextmanager
@@ -191,6 +199,8 @@ class KernelWriter:
             steps = range(max(size // variable.scalar_bytes, 1))
             parts = [f"{variable.name}[{index}][{_plus(first, step)}]" for step in steps]
             return [self._define(part, variable.scalar).text for part in parts]
+        if size > variable.element_bytes:  # so that a driver can tell that one access will do
+            index = f"({index}) & ~{size // variable.element_bytes - 1}u"
         units = []
         for step in range(max(size // variable.element_bytes, 1)):
             text = f"{variable.name}[{_plus(index, step)}]"

@@ -24,7 +24,7 @@ _KINDS = {
 }  # best first
 _NVIDIA, _AMD, _INTEL, _LLVMPIPE = 0x10DE, 0x1002, 0x8086, 0x10005
 # Vulkan does not tell. On a CPU this only bounds the code, which takes long to compile.
-_REGISTERS = {_NVIDIA: 255, _AMD: 256, _LLVMPIPE: 256}
+_REGISTERS = {_NVIDIA: 255, _AMD: 256, _LLVMPIPE: 320}
 # A driver may choose a subgroup size for each shader. These never go below so many lanes.
 _FEWEST_LANES = {_NVIDIA: 32, _AMD: 32, _INTEL: 8, _LLVMPIPE: 16}
 _FEWEST_LANES_ELSEWHERE = 4  # what WebGPU promises

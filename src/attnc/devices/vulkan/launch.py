@@ -20,6 +20,11 @@ from attnc.op.call import Call
 
 _SHORTEST_SWEEP = 256  # keys; if even these are too many for the driver, splits are no remedy
 _SPLITS_GROW_BY = 4  # so that a few kernels serve all lengths
+_UNCUTTABLE = (
+    "Cutting the call by batch entries, heads or queries makes it no smaller. Use a narrower type "
+    "or a smaller array; keys can be attended to in parts, and joined by attnc.merge."
+)
+_WITH_DROPOUT = "A call with dropout is not cut into pieces; use a smaller batch."
 # For code whose loops a driver has cut short, the keys that it may be trusted with.
 _trusted_keys: WeakKeyDictionary[Compiled, int] = WeakKeyDictionary()
 
@@ -91,11 +96,7 @@ class Launch:
             yield job, piece
             return
         if not (smaller := piece.smaller(excess[1])):
-            raise self._too_large(
-                *excess,
-                "The call cannot be cut further by batch entries, heads or queries. Use a narrower "
-                "type or a smaller array; keys can be attended to in parts, for attnc.merge.",
-            )
+            raise self._too_large(*excess, _WITH_DROPOUT if call.op.dropout else _UNCUTTABLE)
         for each in smaller:
             yield from self._cut(whole, splits, each)
 
@@ -118,8 +119,9 @@ def _shader(adapter: Adapter, compiled: Compiled) -> Shader:
 
 def _may_split(job: Job) -> bool:
     """A schedule that was forced, or saved, is run as it is."""
-    request, schedule = job.compiled.request, job.compiled.report.get("schedule", {})
-    return bool(job.call and request and request.schedule.key_splits is None and schedule["fused"])
+    if job.call is None or job.call.op.backward or (request := job.compiled.request) is None:
+        return False
+    return request.schedule.key_splits is None and bool(job.compiled.report["schedule"]["fused"])
 
 
 def _key_splits(job: Job) -> int | None:

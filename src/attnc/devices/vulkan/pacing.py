@@ -51,7 +51,8 @@ def _work(job: Job) -> int:
         call.count(call.op.roles.query) / schedule["query_tile"]
     )
     columns = math.ceil(call.op.value_dim / schedule["value_tile"])
-    return int(tiles * columns * _keys_per_tile(job) * _work_per_key(job))
+    passes = 2 if call.op.backward else 1  # a backward kernel has up to four products
+    return int(passes * tiles * columns * _keys_per_tile(job) * _work_per_key(job))
 
 
 def _work_per_key(job: Job) -> int:

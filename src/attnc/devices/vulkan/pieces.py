@@ -28,10 +28,12 @@ class Piece:
     gathers: bool = False  # whether only the pages in use are taken
 
     def smaller(self, names: Iterable[str]) -> list[Piece]:
-        """Pieces in which one of these tensors is smaller. None, if there is no such cut."""
+        """Pieces in which one of these tensors is smaller; there may be none."""
         op, names = self.whole.op, list(names)
         if PAGE in op.indirect and not self.gathers and {"k", "v"}.intersection(names):
             return [replace(self, gathers=True)]
+        if op.dropout:  # which weights are dropped hangs on the shape of the whole
+            return []
         for axis in (*op.roles.batch, *op.roles.query):
             if self._may_cut(axis) and any(self._varies(name, axis) for name in names):
                 # Flat coordinates must stay consecutive, so the slowest of such axes goes first.
@@ -57,8 +59,8 @@ class Piece:
             starts = tensors[_STARTS[tokens]].numpy()[entries.start : entries.stop + 1]
             tensors[_STARTS[tokens]] = view_of(tokens, starts - starts[0])
             spans[tokens] = range(starts[0], starts[-1])
-        for name, operand in op.operands.items():
-            for dim, axes in enumerate(operand.dims):
+        for name in op.operands.keys() & tensors:
+            for dim, axes in enumerate(op.operands[name].dims):
                 if axes and axes[0] in spans and tensors[name].shape[dim] == whole.count(axes):
                     span, inner = spans[axes[0]], whole.count(axes[1:])
                     part = range(span.start * inner, span.stop * inner)

@@ -123,7 +123,8 @@ class Resident:
         if status & wgsl_abi.LOOPS_CUT_SHORT:
             raise LoopsCutShort(
                 f"{self._adapter.name} ends a thread's loops after 65,535 turns, and this call "
-                "needs more; give the schedule more key_splits, or use a hardware adapter."
+                "needs more. Leave key_splits open or raise it, use shorter sequences, "
+                "or use a hardware adapter."
             )
 
 
