@@ -16,7 +16,8 @@ from attnc.targets.cpu import Cpu
 
 _MOST_SPLITS = 64
 _SHORTEST_SPLIT = 2048
-_STREAMED_TILE_BYTES = 16 << 10
+_REREAD_TILE_BYTES = 16 << 10
+_STREAMED_TILES_IN_CACHE = 12
 _COMPACT_BYTES = 512
 _TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
 _MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
@@ -90,7 +91,11 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
         time += 16 * repeats * head_dim / keys  # Q is loaded again
     if not tiling.rows_across_lanes:
         time += 16 * per_key / rows
-        time *= 1 + _streaming(op, op.k, head_dim, keys) + _streaming(op, op.v, value_dim, keys)
+        # Several rows read a tile several times, so it should stay in L1. One row reads it once.
+        room = _REREAD_TILE_BYTES if rows > 1 else target.cache_bytes // _STREAMED_TILES_IN_CACHE
+        time *= 1 + sum(
+            _streaming(op, *x, keys, room) for x in ((op.k, head_dim), (op.v, value_dim))
+        )
         return 2 * time if op.regime == "many" else time
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
@@ -102,10 +107,12 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     return time * (1 + 0.005 * elements * op.sum_type.size_bytes / target.cache_bytes)
 
 
-def _streaming(op: AttentionOp, operand: Operand, columns: int, keys: int) -> float:
+def _streaming(
+    op: AttentionOp, operand: Operand, columns: int, keys: int, room_bytes: int
+) -> float:
     """The share of time lost in reading `operand` from memory, `keys` at a time."""
     run_bytes = keys * operand.dtype.size_bytes
     contiguous = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
     if not {*op.roles.key, SLOT}.isdisjoint(contiguous):
         return 400 / run_bytes  # memory is read fastest in long runs
-    return 0.1 * math.log2(max(1, run_bytes * columns / _STREAMED_TILE_BYTES))  # past L1
+    return 0.1 * math.log2(max(1, run_bytes * columns / room_bytes))

@@ -122,24 +122,32 @@ class Forward:
         per_query = problem.per_position(op.roles.query, op.names.query)
         return ops.clamp(ops.maximum(queries, _FEWEST_ROWS) * per_query, fewest, tiling.query_tile)
 
-    def _locate(self, tile: Value) -> tuple[Value, Value, Value]:
-        """Its batch entry, its first row, and which tile of value_dim it has."""
+    def _locate(self, tile: Value) -> tuple[Value, Value, Value, Value]:
+        """Its batch entry, where its rows start and stop, and which tile of value_dim it has."""
         batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self.column_tiles])
         # Late rows see the most keys under a causal mask, so they are handed out first.
-        return batch, (self._row_tiles - 1 - row_tile) * self.tile_rows, column_tile
+        after = self._row_tiles - row_tile
+        return batch, self._first_row(after - 1), self._first_row(after), column_tile
+
+    def _first_row(self, row_tile: Value) -> Value:
+        """Tiles differ by one step at most, so that threads with as many finish together."""
+        if (step := self._tiling.row_step) is None:
+            return row_tile * self.tile_rows
+        steps = ops.ceil_div(self.problem.count(self._op.roles.query), step)
+        return row_tile * steps // self._row_tiles * step
 
     def _following(self, tile: Value, row: Axis) -> Coordinates:
         """The rows of this thread's next tile, if all threads keep their turns."""
         problem, roles = self.problem, self._op.roles
-        batch, first_row, _ = self._locate(tile + problem.scalar("threads"))
+        batch, first_row, _, _ = self._locate(tile + problem.scalar("threads"))
         rows = problem.coordinates(roles.query, first_row + ops.iota(row))
         return problem.coordinates(roles.batch, batch) | rows
 
     def _with_tile(self, tile: Value, body: Callable[[Tile], None]) -> None:
         tiling = self._tiling
-        batch, first_row, column_tile = self._locate(tile)
+        batch, first_row, stop, column_tile = self._locate(tile)
         entry = Entry(self.problem, batch)
-        count = ops.minimum(entry.rows - first_row, self.tile_rows)
+        count = ops.minimum(entry.rows, stop) - first_row
 
         def run() -> None:
             row = ops.span("row", tiling.query_tile, count, across_lanes=tiling.rows_across_lanes)
