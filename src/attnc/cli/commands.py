@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
+import math
 import time
 from collections.abc import Callable
 from dataclasses import fields
@@ -30,6 +31,7 @@ from attnc.op.arrays import element_type
 from attnc.tuning import BUDGET_SECONDS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_MOST_EMULATED = 1 << 30  # terms of the scores; more take over a minute
 
 
 def _flag(name: str, text: str, metavar: str | None = None) -> Any:
@@ -140,6 +142,8 @@ def run(
         _ = kernel._compiled.executable
     ready = time.perf_counter()
     call, finish = kernel._description.bind(arrays, {}, refit=False)
+    if emulate and math.prod(map(call.count, call.op.roles[:4])) > _MOST_EMULATED:
+        tell("note: Emulating these sizes will take minutes or more; a few hundred keys suit it.")
     raw = kernel._ready(call).run_once(call.tensors)
     results, done = _several(finish(raw)), time.perf_counter()
     if max(len(outputs), len(expected)) > len(results):

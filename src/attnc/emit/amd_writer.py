@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnc.emit.gpu_writer import GLOBAL, GpuWriter, Typed, type_of
 from attnc.ir.dtypes import BF16, F16
-from attnc.ir.nodes import Op, Shared, Tensor
+from attnc.ir.nodes import Op, Shared, Tensor, Value
 from attnc.targets.gpu import MFMA, MFMA_WIDE, WMMA_11, WMMA_12
 
 _MATRIX_INTRINSICS = {  # each with the type of its factors
@@ -32,6 +32,8 @@ _UNUSED = (
 # Version 5 of the code object format is the oldest that every listed chip's runtime loads.
 _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 _SHARED_ONLY = '!1 = !{!"amdgpu-synchronize-as", !"local"}'
+_NOTHING = "!2 = !{}"
+_CONSTANT = "ptr addrspace(4)"
 _ZEROS = "@zeros = internal addrspace(1) constant [16 x i8] zeroinitializer, align 16"
 
 
@@ -59,6 +61,18 @@ class AmdWriter(GpuWriter):
         name, kind = f"@shared_{self.kernel.name}", f"[{self.kernel.shared_bytes} x i8]"
         self.declarations[f"{name} = internal addrspace(3) global {kind} poison, align 16"] = None
         return name
+
+    def use(self, value: Value, lanes: int = 1) -> str:
+        """A parameter is read where it is used. Read at the start, all would hold registers."""
+        if value.op and value.kind in ("param", "stride"):
+            self.names[value] = self.machine_op(value.op) or ""
+        return super().use(value, lanes)
+
+    def number(self, kind: str, position: int) -> str:
+        self.declarations[_NOTHING] = None
+        block = self.call(_CONSTANT, "llvm.amdgcn.kernarg.segment.ptr", [])
+        word = self.assign(f"getelementptr inbounds i64, {_CONSTANT} {block}, i64 {position}")
+        return self.assign(f"load {kind}, {_CONSTANT} {word}, align 8, !invariant.load !2")
 
     def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
         """A lane that is switched off reads zeros, so nothing waits for the load to mask it."""

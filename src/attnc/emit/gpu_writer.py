@@ -91,15 +91,20 @@ class GpuWriter(FunctionWriter):
 
     # Parameters.
 
+    def number(self, kind: str, position: int) -> str:
+        """The parameter at `position`, which is not an address."""
+        return f"%word{position}"
+
     def write_param(self, op: Op) -> str:
-        dtype, word = op.results[0].dtype, self._parameter(op.attrs["name"])
+        dtype = op.results[0].dtype
+        word = self.number("double" if dtype.is_float else "i64", self._words[op.attrs["name"]])
         if dtype.size_bytes == 8:
             return word
         narrow = "fptrunc double" if dtype.is_float else "trunc i64"
         return self.assign(f"{narrow} {word} to {type_name(dtype)}")
 
     def write_stride(self, op: Op) -> str:
-        return self._parameter(op.attrs["tensor"].name, 1 + op.attrs["dim"])
+        return self.number("i64", self._words[op.attrs["tensor"].name] + 1 + op.attrs["dim"])
 
     def write_present(self, op: Op) -> str:
         return self.assign(f"icmp ne {GLOBAL} {self._parameter(op.attrs['tensor'].name)}, null")
