@@ -52,6 +52,8 @@ class AmdWriter(GpuWriter):
                 f'"amdgpu-flat-work-group-size"="{threads},{threads}"',
                 # Sums are scaled between products, which the accumulator registers cannot do.
                 '"amdgpu-agpr-alloc"="0"',
+                # Or counting loads might lead LLVM to trade resident waves for registers.
+                '"amdgpu-memory-bound"="false" "amdgpu-wave-limiter"="false"',
                 '"uniform-work-group-size"="true"',
                 *(f'"amdgpu-no-{name}"' for name in _UNUSED),
             ]
