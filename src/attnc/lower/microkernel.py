@@ -39,6 +39,9 @@ class MicroKernel:
             Lookahead(load, interleaves=False) for x, load in loads.items() if x not in streams
         ]
         self._unroll = 1 if is_rare else _unroll(product, streams=bool(streams))
+        # With a copy of the block for the edge, the others need not mind which rows exist.
+        minds = len(nest.sinks) > 1 or any(product.rows in x.axes for x in product.direct)
+        self._peels = minds and not (streams or is_rare)
 
     def emit(self) -> None:
         product, extent = self._product, self._context.extent
@@ -62,17 +65,8 @@ class MicroKernel:
             return [_fold(sink, at, values, x) for sink, x in zip(reductions, totals, strict=True)]
 
         empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
-        # Only a block at the edge then has to mind which of its rows exist.
-        peel = bool(reductions) or any(rows in x.axes for x in product.direct)
         extent = self._context.extent(rows)
-        totals = walk(
-            ops.const(0),
-            extent,
-            product.block_rows,
-            empty,
-            absorb,
-            peel=peel and not self._streamed,
-        )
+        totals = walk(ops.const(0), extent, product.block_rows, empty, absorb, peel=self._peels)
         for sink, total in zip(reductions, totals, strict=True):
             self._evaluator().emit(sink, place, total)
 
@@ -140,9 +134,9 @@ class MicroKernel:
             return updated
 
         zeros = [splat(self._zero, self._width if product.dot else product.block_lanes)]
-        return walk(
-            start, stop, self._width, zeros * len(places), add, unroll=self._unroll, peel=True
-        )
+        at_edge = self._peels and any(at.safe is not None for at in places[-1].values())
+        unroll = 1 if at_edge else self._unroll
+        return walk(start, stop, self._width, zeros * len(places), add, unroll=unroll, peel=True)
 
     def _prefetch(self, evaluator: Evaluator, place: Place, at: At, past: int) -> None:
         """As many lines as this step uses up. It is `past` positions into a trip of the loop."""
