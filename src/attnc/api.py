@@ -67,7 +67,7 @@ def attention(
         scale, mask, causal, window, q_offset, kv_lengths, kv_scale, softcap, sinks,
         score_mod, mask_mod, layout, return_lse, schedule, target, out, None, None, None,
     )  # fmt: skip
-    return _attend(q, k, v, Options._make(given))
+    return _attend(q, k, v, tuple.__new__(Options, given))
 
 
 def paged_attention(

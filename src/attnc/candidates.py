@@ -60,7 +60,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Ti
         tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
         if across:
             yield _staged(op, tiling)
-        yield tiling
+        yield tiling if across else replace(tiling, cached_bytes=target.cache_bytes)
 
 
 def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:

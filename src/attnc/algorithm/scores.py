@@ -204,8 +204,17 @@ class Scorer:
         )
         return total.named(label)
 
+    def _lookahead(self) -> Value:
+        """How far ahead to prefetch. For what is in the cache, that only gets in the way."""
+        op, tiling = self._op, self.tiling
+        if not tiling.cached_bytes:
+            return ops.const(tiling.key_tile)
+        key_bytes = op.head_dim * op.k.dtype.size_bytes + op.value_dim * op.v.dtype.size_bytes
+        all_bytes = self._problem.count((*op.roles.batch, *op.roles.key)) * key_bytes
+        return ops.where(all_bytes > tiling.cached_bytes, tiling.key_tile, 0)
+
     def _stream(self, name: str, run: Run, dims: Run) -> Value:
-        later = run.flat + self.tiling.key_tile
+        later = run.flat + self._lookahead()
         if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
             later = ops.minimum(later, self.entry.keys - 1)
         upcoming = self._problem.coordinates(self._streamed_axes, later)

@@ -106,7 +106,7 @@ def load(tensor: Tensor, indices: Sequence[Operand], upcoming: Sequence[Operand]
     """`tensor[indices]`, where each index is a scalar or a tile.
 
     `upcoming` holds the indices of a later load, which a lowering may prefetch as it does this
-    one. They may lie outside the tensor.
+    one. They may lie outside the tensor, and if they equal `indices` there is no such load.
     """
     operands = tuple(const(index) for index in (*indices, *upcoming))
     result = (tensor.dtype, union(index.axes for index in operands))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from attnc.ir import ops
@@ -29,12 +30,11 @@ class MicroKernel:
         self._width = product.vector_lanes if product.dot else 1  # of one step along `over`
         is_rare = len(product.op.operands) > 2  # leaving terms out need not be quick
         # An operand that streams through in vectors is prefetched as fast as it is used up. One
-        # that every block reads again is prefetched a few lines to a block.
+        # that every block reads again is prefetched a part to each block.
         loads = {x: load for x in product.op.operands if not is_rare and (load := lookahead(x))}
         streams = {x for x in loads if x in product.direct and product.lane in x.axes}
-        self._streamed = [
-            Lookahead(load, interleaves=True) for x, load in loads.items() if x in streams
-        ]
+        ahead = [Lookahead(load, interleaves=True) for x, load in loads.items() if x in streams]
+        self._streamed = {tile: tile.exists(self._evaluator()) for tile in ahead}
         self._reused = [
             Lookahead(load, interleaves=False) for x, load in loads.items() if x not in streams
         ]
@@ -121,7 +121,7 @@ class MicroKernel:
         def add(at: At, sums: Sequence[Value]) -> Sequence[Value]:
             evaluator, updated = self._evaluator(), []
             if at.unrolled is not None:
-                self._prefetch(evaluator, places[0], at, at.unrolled)
+                self._prefetch(places[0], at, at.unrolled)
             for place, total in zip(places, sums, strict=True):
                 here = {**place, product.over: at}
                 a, b, *conditions = (evaluator.at(x, here) for x in product.op.operands)
@@ -138,10 +138,12 @@ class MicroKernel:
         unroll = 1 if at_edge else self._unroll
         return walk(start, stop, self._width, zeros * len(places), add, unroll=unroll, peel=True)
 
-    def _prefetch(self, evaluator: Evaluator, place: Place, at: At, past: int) -> None:
+    def _prefetch(self, place: Place, at: At, past: int) -> None:
         """As many lines as this step uses up. It is `past` positions into a trip of the loop."""
         product, lanes = self._product, self._product.block_lanes
-        for tile in self._streamed:
+
+        def fetch(tile: Lookahead) -> None:
+            evaluator = self._evaluator()
             if not product.dot:
                 steps = self._number(place, product.lane) * product.over.size + (at.index - past)
                 part = range(past * lanes, (past + 1) * lanes)
@@ -149,6 +151,9 @@ class MicroKernel:
             elif product.lane and past % tile.line_elements == 0:
                 for row in range(lanes):
                     tile.fetch(evaluator, place[product.lane].index + row, at.index)
+
+        for tile, exists in self._streamed.items():
+            ops.when(exists, functools.partial(fetch, tile))
 
     def _outer(self, rows: Sequence[Place]) -> Sequence[Value]:
         over, extent = self._product.over, self._context.extent(self._product.over)

@@ -8,8 +8,9 @@ order the contraction reads in, because that is what keeps the hardware's own pr
 from __future__ import annotations
 
 from attnc.ir import lane_ops, ops
+from attnc.ir.dtypes import BOOL
 from attnc.ir.nodes import Op, Value
-from attnc.lower.access import contiguous_axis, upcoming_of
+from attnc.lower.access import contiguous_axis, indices_of, is_free, upcoming_of
 from attnc.lower.evaluate import Context, Evaluator
 from attnc.lower.positions import At
 from attnc.targets.cpu import CACHE_LINE_BYTES
@@ -21,6 +22,7 @@ class Lookahead:
     """The upcoming tile, as rows that are each contiguous in memory."""
 
     def __init__(self, load: Op, *, interleaves: bool) -> None:
+        """One that `interleaves` is fetched from several places at once, and must be whole."""
         (tile,), along = load.results, contiguous_axis(load)
         assert along is not None
         (self._across,) = (axis for axis in tile.axes if axis is not along)
@@ -36,6 +38,17 @@ class Lookahead:
                 like_this = context.extent(self._across) * self.row_elements
                 elements = ops.where(is_first_trip, ops.minimum(elements, like_this), 0)
         return elements
+
+    def exists(self, evaluator: Evaluator) -> Value:
+        """Whether the upcoming tile is another than the one being loaded."""
+        if not all(map(is_free, upcoming_of(self._load))):  # gathering leaves no registers to spare
+            return ops.const(True, BOOL)
+        corner = dict.fromkeys((self._across, self._along), At(ops.const(0)))
+        here, there = (
+            evaluator.address(self._load, indices(self._load), corner)[1]
+            for indices in (indices_of, upcoming_of)
+        )
+        return here.ne(there)
 
     def fetch(self, evaluator: Evaluator, row: Value, column: Value) -> None:
         rows = self._across.size

@@ -71,6 +71,7 @@ class Tiling:
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
     compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
+    cached_bytes: int = 0  # K and V that are no larger, together, are not prefetched
     subgroups: tuple[int, int, int] | None = None  # on a GPU, along (query, key, value_dim)
     trims: bool = True  # whether a tile shrinks to the keys that its rows see
     guards_values: bool = True  # whether a NaN in the V of a hidden key is kept out
