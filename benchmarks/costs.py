@@ -1,10 +1,13 @@
 """Everything but steady speed: first calls, memory, scaling, and inputs that slow other kernels.
 
-python benchmarks/costs.py [start flex memory scaling hazards]
+python benchmarks/costs.py [start flex steps layouts memory scaling hazards] [--publish]
 
-The memory figures need Linux.
+--publish also updates docs/performance.md. The memory figures need Linux.
 """
 
+import contextlib
+import functools
+import io
 import os
 import statistics
 import subprocess
@@ -12,8 +15,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tables
 import torch
-from workloads import MODS, inputs
+from workloads import MODS, inputs, softcap
 
 import attnc
 from attnc.runtime.timing import alternate, speedup
@@ -78,7 +82,7 @@ def start():
     ):
         runs = [_cold_then_warm(_START.format(queries=queries, causal=causal)) for _ in range(5)]
         cold, warm = map(statistics.median, zip(*runs, strict=True))
-        print(f"| {name} | {cold:.2f} | {warm:.2f} |", flush=True)
+        print(f"| {name} | {cold:.2f} | {warm:.2f} |")
 
 
 def flex():
@@ -87,7 +91,32 @@ def flex():
         (ours,), (theirs,) = (
             _cold_then_warm(_NEW_MOD.format(name=name, ours=side), 1) for side in (True, False)
         )
-        print(f"| {name} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}x |", flush=True)
+        print(f"| {name} | {ours:.2f} | {theirs:.1f} | {theirs / ours:.0f}x |")
+
+
+def steps():
+    q, k, v = inputs(torch.float32, 1, 2, 2, 1, 300, 64)
+    caches = [(k[:, :, :keys], v[:, :, :keys]) for keys in range(2, 300)]
+    calls = {
+        "Like an earlier one": lambda: [attnc.attention(q, *caches[150]) for _ in caches],
+        "With one more key": lambda: [attnc.attention(q, *cache) for cache in caches],
+        "With a mod": lambda: [attnc.attention(q, *x, score_mod=softcap) for x in caches],
+    }
+    print("| Call | Time, us |\n|---|--:|")
+    for name, times in alternate(calls).items():
+        print(f"| {name} | {statistics.median(times) / len(caches) * 1e6:.0f} |")
+
+
+def layouts():
+    print("| Cache as [keys, heads, dim] | Time against [heads, keys, dim] |\n|---|--:|")
+    for name, dtype, shape in (
+        ("decode in f32", torch.float32, (4, 32, 32, 1, 4096, 128)),
+        ("decode-grouped in f16", torch.float16, (1, 32, 8, 1, 16384, 128)),
+        ("prefill in f32, not causal", torch.float32, (1, 8, 2, 2048, 2048, 128)),
+    ):
+        q, *usual = inputs(dtype, *shape)
+        by_key = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in usual]
+        _ratio(name, *(functools.partial(attnc.attention, q, *x) for x in (usual, by_key)))
 
 
 def memory():
@@ -96,12 +125,12 @@ def memory():
     sdxl = [(20, 4096, 4096, 64), (1, 16384, 16384, 512)]
     for shape in [*sdxl, (4, 1024, 10_000, 64), (4, 1024, 100_000, 64)]:
         cold, warm = _cold_then_warm(_MEMORY.format(shape=shape))
-        print(f"| {', '.join(map(str, shape))} | {cold / 1e6:.1f} | {warm / 1e6:.1f} |", flush=True)
+        print(f"| {', '.join(map(str, shape))} | {cold / 1e6:.1f} | {warm / 1e6:.1f} |")
 
 
 def _ratio(label, base, other):
     times = alternate({"base": base, "other": other})
-    print(f"| {label} | {speedup(times['base'], times['other']):.2f}x |", flush=True)
+    print(f"| {label} | {speedup(times['base'], times['other']):.2f}x |")
 
 
 def scaling():
@@ -130,10 +159,18 @@ def hazards():
     )
 
 
-if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start, flex, memory, scaling, hazards)}
-    if not set(sys.argv[1:]) <= set(parts):
+def main():
+    parts = {x.__name__: x for x in (start, flex, steps, layouts, memory, scaling, hazards)}
+    names = [name for name in sys.argv[1:] if name != "--publish"]
+    if not set(names) <= set(parts):
         sys.exit(__doc__)
-    for part in sys.argv[1:] or parts:
-        parts[part]()
-        print()
+    for name in names or parts:
+        with contextlib.redirect_stdout(io.StringIO()) as table:
+            parts[name]()
+        print(table.getvalue(), flush=True)
+        if "--publish" in sys.argv:
+            tables.publish({name: table.getvalue().strip()})
+
+
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from tables import grouped, mean, over_fastest, over_torch
+from tables import DOCS, grouped, mean, over_fastest, over_torch
 
 _TITLES = {"dense": "Dense", "decode": "Decoding", "variants": "Variants"}
 _BARS = (
@@ -50,7 +50,7 @@ def draw(run, path):
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    source, target = [*sys.argv[1:], Path(__file__).parent.parent / "docs" / "headline.svg"][:2]
+    source, target = [*sys.argv[1:], DOCS / "headline.svg"][:2]
     results = json.loads(Path(source).read_text())
     if results.get("format") != 1 or not any(row["peers"] for row in results["rows"]):
         sys.exit(f"{source} is not from a run of this speed.py with peers.")

@@ -22,7 +22,6 @@ import attnc
 from attnc.runtime.cores import usable_cores
 from attnc.targets.cpu import host
 
-_DOCS = Path(__file__).parent.parent / "docs"
 _MOST_IREE_FLOPS = 5e8  # it needs half a minute for one call of a long workload
 
 
@@ -101,8 +100,8 @@ def main():
     sections = tables.sections(run)
     print("\n\n".join(sections.values()))
     if arguments.publish:
-        tables.publish(sections, _DOCS / "performance.md")
-        headline.draw(run, _DOCS / "headline.svg")
+        tables.publish(sections)
+        headline.draw(run, tables.DOCS / "headline.svg")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import re
 import statistics
+from pathlib import Path
 
+DOCS = Path(__file__).parent.parent / "docs"
 _SHORT = {"MultiHeadAttention": "MHA", "GroupQueryAttention": "GQA", "Attention": "ATT"}
 
 
@@ -91,7 +93,7 @@ def sections(run):
     return texts
 
 
-def publish(texts, page):
+def publish(texts, page=DOCS / "performance.md"):
     """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
 
     def replaced(match):
