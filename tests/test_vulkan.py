@@ -64,9 +64,10 @@ def test_masking_needs_no_infinity(monkeypatch, rng):
     use(monkeypatch)
     q, k, v = qkv(rng, 40, 100, batch=())
     mask = normal(rng, (40, 100))
-    mask[:, 16:70] = mask[3] = -np.inf
     mask[5] = np.finfo(np.float32).min
-    out, lse = on_vulkan(q, k, v, mask=mask, return_lse=True, schedule=SMALL)
+    mask[:, 10:70] = mask[3] = -np.inf
+    spoiled = np.where(mask[0, :, None] == -np.inf, np.nan, k)
+    out, lse = on_vulkan(q, spoiled, v, mask=mask, return_lse=True, schedule=SMALL)
     assert_accurate(out, q, k, v, mask=mask)
     assert not out[:, 3].any()
     assert (lse[:, 3] == -np.inf).all()

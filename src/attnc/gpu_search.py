@@ -109,13 +109,15 @@ def _notes(
         )
     elif tactics.matrix_type:
         yield "The weights go from one product to the next in registers."
-    if not tactics.prefetches:
+    if target.unrolls and not tactics.prefetches:
         yield "K and V are not prefetched, to save registers and shared memory."
     if tiling.shortest_split > 1 and tiling.key_splits > 1:
         yield f"Keys are split into parts of at least {tiling.shortest_split:,}."
     for name, size in (("head_tile", op.head_dim), ("value_tile", op.value_dim)):
         if (getattr(schedule, name) or 0) > max(size, 1):
             yield f"{name}={getattr(schedule, name)} is more than the whole axis, which has {size}."
+    if target.is_software:
+        yield 'The adapter is a software one. It runs on the CPU, where target "host" is faster.'
     if lowering.spills:
         yield f"Each thread spills {lowering.spills} registers. Smaller tiles would avoid that."
     if lowering.spills is None and target.vendor == "nvidia":
