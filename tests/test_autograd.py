@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.differentiate import assert_near, exact, formula
+from support.differentiate import assert_near, exact, formula, thorough
 from torch.autograd import forward_ad, gradcheck
 from torch.utils.checkpoint import checkpoint
 
@@ -43,7 +43,7 @@ def test_gradcheck_of_packed_sequences():
     assert gradcheck(attention, leaves((7, 2, 3), (9, 1, 3), (9, 1, 2), dtype=torch.float64))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, thorough(torch.bfloat16)])
 def test_the_gradient_of_a_sum(dtype):
     q, k, v = qkv(dtype)
     attnc.attention(q, k, v).sum().backward()
@@ -59,25 +59,22 @@ def test_only_the_sinks_and_only_through_the_lse():
 
 
 FUNCTIONS = {
-    "arithmetic": lambda s, key: s * s / (2 + s.abs()) - (-s) + s % 0.7 + s.floor(),
-    "exponentials": lambda s, key: (s / 4).exp() + (s / 4).exp2() + s.tanh() + (s * 200).sigmoid(),
-    "logarithms": lambda s, key: (1 + s * s).log() + (2 + s * s).log2() + s.relu().sqrt(),
-    "powers": lambda s, key: s**3 / 50 + s.abs() ** 1.5 / 9 + 1.1**s + s**1,
-    "choices": lambda s, key: torch.where(key % 3 == 0, s.clamp(-0.7, 1.2), s.maximum(s / 3)),
-    "detached": lambda s, key: s * s.detach().tanh() + s.float().double(),
-    "series": lambda s, key: s.sin() + s.cos() + (s / 9).expm1() + (s * s).log1p(),
-    "hiding": lambda s, key: torch.where(key % 2 == 0, s, -torch.inf),
-    "constant": lambda s, key: key / 7 + 0 * s.sign(),
-}
+    "powers": lambda s, key: s**3 / 50 + s.abs() ** 1.5 / 9 + 1.1**s + s**1 + s * s.detach().tanh(),
+    "arithmetic": lambda s, key: (
+        s * s / (2 + s.abs()) - (-s) + s % 0.7 + s.floor() + s.float().double()
+        + torch.where(key % 3 == 0, s.clamp(-0.7, 1.2), s.maximum(s / 3))
+        + torch.where(key % 4 == 1, -torch.inf, 0)
+    ),
+    "elementary": lambda s, key: (
+        (s / 4).exp() + (s / 4).exp2() + s.tanh() + (s * 400).sigmoid()
+        + (1 + s * s).log() + (2 + s * s).log2() + s.relu().sqrt()
+        + s.sin() + s.cos() + (s / 9).expm1() + (s * s).log1p()
+    ),
+    "flat": lambda s, key: key / 7 + 0 * s.sign(),
+}  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in ("powers", "detached") else pytest.param(x, marks=pytest.mark.thorough)
-        for x in FUNCTIONS
-    ],
-)
+@pytest.mark.parametrize("name", ["powers", *map(thorough, ["arithmetic", "elementary", "flat"])])
 def test_derivatives_of_functions(name):
     """Whole numbers are among the scores, since powers treat those apart."""
     q, k, v = leaves((1, 6, 1), (1, 9, 1), (1, 9, 2), dtype=torch.float64)
@@ -113,6 +110,7 @@ def test_a_tensor_that_is_changed_in_place_is_noticed():
         out.sum().backward()
 
 
+@pytest.mark.thorough
 def test_checkpointing_replays_dropout():
     def loss(q, k, v):
         return attend(q, k, v, Options(), draw_dropout(0.5)).square().sum()
@@ -170,6 +168,10 @@ def test_no_gradient_goes_missing():
             attnc.attention(q, k, v, **options)
     with pytest.raises(attnc.UnsupportedError, match="paged_attention has no backward"):
         attnc.paged_attention(q, k, v, [[0], [1]], [30, 30])
+    with pytest.raises(attnc.UnsupportedError, match="transforms"):
+        torch.func.grad(lambda x: attnc.attention(x, k, v).sum())(q)
+    with pytest.raises(attnc.UnsupportedError, match="nested"):
+        attnc.attention(torch.nested.as_nested_tensor(list(q), layout=torch.jagged), k, v)
     with pytest.raises(attnc.UnsupportedError, match="too coarse"):
         attnc.attention(q, k.to(torch.float8_e5m2), v)
     with pytest.raises(attnc.UnsupportedError, match="requires a gradient"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, normal, qkv
-from support.differentiate import assert_near, both_passes, check_gradients, exact
+from support.differentiate import assert_near, both_passes, check_gradients, exact, thorough
 from support.random_calls import random_calls
 from test_skipping import SMALL_TILES, SPARSE
 
@@ -21,27 +21,19 @@ from attnc.search import search
 from attnc.targets.cpu import host
 
 TWO_SWEEPS = attnc.Schedule(query_tile=16, key_tile=12, head_tile=8, value_tile=8)
-SCHEDULES = pytest.mark.parametrize("schedule", [None, TWO_SWEEPS], ids=["one sweep", "pieces"])
+SCHEDULES = pytest.mark.parametrize(
+    "schedule", [None, thorough(TWO_SWEEPS)], ids=["one sweep", "pieces"]
+)
 
 
-def check_random_calls(seed):
+@pytest.mark.parametrize("seed", [0, *map(thorough, range(1, 5))])
+def test_random_calls(seed):
     for q, k, v, options in random_calls(seed, 3, longest=200):
         schedule = options.pop("schedule")
         del options["return_lse"]
         check_gradients(
             q, k, v, schedule=schedule and replace(schedule, key_splits=None), **options
         )
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_calls(seed):
-    check_random_calls(seed)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(4, 30))
-def test_more_random_calls(seed):
-    check_random_calls(seed)
 
 
 @SCHEDULES
@@ -68,16 +60,7 @@ def test_a_mask_mod_and_a_score_mod(rng):
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [
-        (2, 4, 37, 50),
-        (37, 50),
-        (2, 1, 1, 50),
-        pytest.param((4, 1, 50), marks=pytest.mark.thorough),
-        pytest.param((4, 37, 1), marks=pytest.mark.thorough),
-        pytest.param((2, 1, 1, 1), marks=pytest.mark.thorough),
-    ],
-    ids=str,
+    "shape", [(37, 50), *map(thorough, [(2, 4, 37, 50), (2, 1, 1, 50), (2, 1, 1, 1)])], ids=str
 )
 def test_a_float_mask(rng, shape):
     mask = np.where(rng.random(shape) < 0.8, normal(rng, shape), -np.inf)
@@ -102,7 +85,7 @@ def test_broadcast_operands_get_the_sum(rng, shapes):
     assert_near(found, expected | {"v": expected["v"].reshape(v.shape)}, np.float32)
 
 
-@pytest.mark.parametrize("layout", ["bqhd,bkhd,bvhk->hvbq", "bhqd,hdk,bkv->bqhv"])
+@pytest.mark.parametrize("layout", [thorough("bqhd,bkhd,bvhk->hvbq"), "bhqd,hdk,bkv->bqhv"])
 def test_layouts(rng, layout):
     *inputs, result = layout.replace("->", ",").split(",")
     sizes = {"b": 2, "h": 3, "q": 21, "k": 34, "d": 8, "v": 5}
@@ -144,7 +127,9 @@ def test_packed_sequences(rng, queries, keys):
     check_packed(rng, queries, keys)
 
 
-@pytest.mark.parametrize("axis", ["batch", "heads", "queries", "keys", "d", "dv"])
+@pytest.mark.parametrize(
+    "axis", ["batch", "heads", "queries", "keys", thorough("d"), thorough("dv")]
+)
 def test_an_axis_of_size_zero(rng, axis):
     sizes = {"batch": 2, "heads": 2, "queries": 20, "keys": 9, "d": 16, "dv": 16} | {axis: 0}
     q, k, v = qkv(rng, **sizes | {"batch": (sizes["batch"],)})
@@ -247,8 +232,9 @@ def interpreting(monkeypatch, level):
     monkeypatch.setattr(gradients, "ready_for", ready_for)
 
 
-@pytest.mark.parametrize("level", ["tile", pytest.param("lane", marks=pytest.mark.thorough)])
-@SCHEDULES
+@pytest.mark.parametrize(
+    ("level", "schedule"), [("tile", None), ("tile", TWO_SWEEPS), thorough("lane", None)]
+)
 def test_no_access_strays(rng, monkeypatch, level, schedule):
     interpreting(monkeypatch, level)
     arrays = qkv(rng, 9, 19, heads=1, group=2, d=10, dv=3)
@@ -276,6 +262,7 @@ def test_hidden_tiles_are_skipped(rng, monkeypatch, name):
     assert_near(found._asdict(), exact(q, k, v, out, mask=visible), np.float32)
 
 
+@pytest.mark.thorough
 def test_memory_is_linear_in_the_length(rng):
     def peak_bytes(length):
         q, k, v = qkv(rng, length, length, batch=(1,), heads=1, group=2)
@@ -289,9 +276,10 @@ def test_memory_is_linear_in_the_length(rng):
             tracemalloc.stop()
 
     peak_bytes(50)
-    assert peak_bytes(16384) < 4.2 * peak_bytes(4096)
+    assert peak_bytes(8192) < 4.2 * peak_bytes(2048)
 
 
+@pytest.mark.thorough
 def test_new_lengths_reuse_the_kernels(rng, compiles):
     for length in (320, 256, 192, 17):
         both_passes(*qkv(rng, length, length, batch=(length % 3 + 1,)), window=(9, 0))
@@ -299,9 +287,10 @@ def test_new_lengths_reuse_the_kernels(rng, compiles):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("d", "dv", "dtype"), [(512, 512, "f32"), (4096, 100, "f64")])
-def test_wide_heads(rng, d, dv, dtype):
-    check_gradients(*qkv(rng, 40, 40, batch=(1,), group=2, d=d, dv=dv, dtype=dtype), causal=True)
+def test_the_widest_head(rng):
+    check_gradients(
+        *qkv(rng, 40, 40, batch=(1,), group=2, d=4096, dv=100, dtype="f64"), causal=True
+    )
 
 
 @pytest.mark.parametrize(

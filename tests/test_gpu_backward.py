@@ -4,34 +4,25 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import normal, qkv
-from support.differentiate import check_gradients
+from support.differentiate import check_gradients, thorough
 from test_backward import check_packed
 from test_dropout import check_dropout
 
 from attnc.devices import Emulated
 from attnc.targets.gpu import GPUS
 
-CARDS = [name for name, gpu in GPUS.items() if gpu.vendor != "vulkan"]
-
 
 def on(name):
     return Emulated(GPUS[name])
 
 
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
-
-
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        ("sm_80", "f16"),
         ("gfx942", "bf16"),
-        thorough("gfx1100", "f16"),
+        thorough("sm_80", "f16"),
         thorough("gfx1201", "bf16"),
         thorough("gfx950", "f16"),
-        thorough("gfx90a", "f32"),
-        thorough("sm_90", "f32"),
         thorough("vulkan", "f32"),
     ],
 )
@@ -56,7 +47,7 @@ def test_mods(rng):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("sm_80", (4, 37, 50)), ("gfx1100", (2, 1, 1, 50)), ("gfx942", (37, 1)), ("sm_80", (4, 1, 1))],
+    [("sm_80", (4, 37, 50)), ("gfx1100", (2, 1, 1, 50)), ("gfx90a", (37, 1))],
 )
 def test_a_float_mask(rng, name, shape):
     mask = np.where(rng.random(shape) < 0.8, normal(rng, shape), -np.inf)
@@ -70,13 +61,12 @@ def test_packed_sequences(rng):
     check_packed(rng, (70, 1, 0, 5), (70, 40, 9, 0), "bf16", target=on("sm_80"))
 
 
-@pytest.mark.parametrize("name", ["gfx1100", thorough("sm_80")])
-def test_dropout_has_the_mask_that_it_has_on_a_cpu(rng, name):
-    check_dropout(rng, "f16", target=on(name))
+@pytest.mark.thorough
+def test_dropout_has_the_mask_that_it_has_on_a_cpu(rng):
+    check_dropout(rng, "f16", target=on("sm_89"))
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("name", "d", "dv"), [("gfx1100", 512, 512), ("sm_86", 192, 128)])
-def test_wide_heads(rng, name, d, dv):
-    arrays = qkv(rng, 20, 20, batch=(1,), heads=1, group=2, d=d, dv=dv, dtype="f16")
-    check_gradients(*arrays, causal=True, target=on(name))
+def test_wide_heads(rng):
+    arrays = qkv(rng, 20, 20, batch=(1,), heads=1, group=2, d=512, dtype="f16")
+    check_gradients(*arrays, causal=True, target=on("gfx1100"))

@@ -93,6 +93,15 @@ def _completed(request: Request, tensors: Sequence[Any]) -> Request:
 
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise UnsupportedError(
+                "This call cannot run under torch.func's transforms; use backward() or "
+                "torch.autograd.grad(), or attnc.torch.scaled_dot_product_attention."
+            )
+        return super().apply(*arguments)
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         raise UnsupportedError("attnc has no forward-mode derivatives; use backward() or grad().")

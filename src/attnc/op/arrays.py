@@ -128,8 +128,8 @@ def _torch_view(name: str, tensor: Any) -> View:
     place = place_of_tensor(name, tensor)
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise UnsupportedError(
-            f"{name} requires a gradient, but only q, k, v, mask and sinks get one, and only from "
-            "attention and varlen_attention; use torch.no_grad(), or detach the tensor."
+            f"{name} requires a gradient, but attention and varlen_attention give one only to "
+            "tensors passed as q, k, v, mask or sinks; use torch.no_grad(), or detach it."
         )
     duals = sys.modules["torch"].autograd.forward_ad
     if duals._current_level >= 0 and duals.unpack_dual(tensor).tangent is not None:
@@ -140,6 +140,8 @@ def _torch_view(name: str, tensor: Any) -> View:
     if tensor.is_neg():
         raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it.")
     try:
+        if tensor.is_nested:
+            raise TypeError("its sizes are not numbers")
         address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
         room = tensor.untyped_storage().nbytes() // dtype.size_bytes - tensor.storage_offset()
     except (RuntimeError, TypeError) as error:
