@@ -64,6 +64,11 @@ def test_the_instruction_that_is_used_needs_no_note(tmp_path):
     assert not any("MFMA_F32" in x for x in report["notes"])
 
 
+def test_an_op_in_f32_has_no_use_for_the_instruction(tmp_path):
+    report = attnc.compile(reconfigured(tmp_path, "64xf16", "64xf32"), "gfx942").report
+    assert "plain multiply-adds" in note(report, "MFMA_F32_32x32x8_F16")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "objection", "kept"),
     [

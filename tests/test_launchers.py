@@ -12,6 +12,7 @@ from support.stand_in.driver import FREE_BYTES
 
 import attnc
 from attnc import devices
+from attnc.cli.targets import show_targets
 from attnc.devices import cards
 from attnc.op.dlpack import _capsule_name, _capsule_pointer, _Tensor
 from attnc.targets.gpu import GPUS
@@ -31,7 +32,7 @@ def arrays(rng, queries=20, keys=37, **shape):
 
 
 @BOTH
-def test_host_arrays_go_there_and_back(rng, install, target):
+def test_host_arrays_go_there_and_back(rng, install, target, capsys):
     driver, given = install(target), {"target": target, "schedule": SMALL}
     for _ in range(2):  # the second call is remembered
         check(*arrays(rng), kv_lengths=[37, 5], sinks=[0.5], scale=0.3, **given)
@@ -40,7 +41,8 @@ def test_host_arrays_go_there_and_back(rng, install, target):
     assert attnc.attention(*arrays(rng, queries=0), **given).shape == (2, 1, 0, 16)
     assert not attnc.attention(*arrays(rng, keys=0), **given).any()
     assert devices.free_bytes(GPUS[target]) == FREE_BYTES
-    assert devices.found() == [(f"Stand-in ({target})", target)]
+    show_targets()
+    assert f"Stand-in ({target}): runs {target}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("placed", PLACEMENTS)

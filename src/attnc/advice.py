@@ -42,7 +42,7 @@ def advised(op: AttentionOp, advice: Advice, request: Request) -> tuple[Request,
             + (f"only {kept} was kept." if str(kept) else "the tiles were chosen anew.")
         ]
     if isinstance(target, Gpu):
-        notes += _instruction_notes(advice, kept, target)
+        notes += _instruction_notes(op, advice, kept, target)
     return request._replace(schedule=kept), notes
 
 
@@ -72,10 +72,14 @@ def _foreseen(op: AttentionOp, request: Request, target: Gpu) -> str | None:
     return None
 
 
-def _instruction_notes(advice: Advice, kept: Schedule, target: Gpu) -> Iterator[str]:
+def _instruction_notes(
+    op: AttentionOp, advice: Advice, kept: Schedule, target: Gpu
+) -> Iterator[str]:
+    from attnc.gpu_candidates import matrix_type_of
+
     for name in advice.instructions:
-        if target.matrix is None:
-            yield f"The file's matrix instruction, {name}, was dropped: {target.name} has none."
+        if not (target.matrix and matrix_type_of(op, target)):
+            yield f"The file's matrix instruction, {name}, gave way to plain multiply-adds."
             continue
         parts, ours = _INSTRUCTION.match(name), target.matrix.name
         if parts and ours.startswith(f"{parts[1]}_{parts[2]}x{parts[3]}x{parts[4]}".lower()):

@@ -35,14 +35,14 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
     return sorted(_candidates(op, schedule, target), key=rank)
 
 
-def _matrix_type(op: AttentionOp, target: Gpu) -> DType | None:
+def matrix_type_of(op: AttentionOp, target: Gpu) -> DType | None:
     """Both narrow types hold every fp8 exactly. Anything wider is multiplied as f32."""
     wide = {x.dtype for x in (op.q, op.k, op.v) if x.dtype.size_bytes > 1} or {F16}
     return wide.pop() if target.matrix and wide in ({F16}, {BF16}) else None
 
 
 def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Candidate]:
-    matrix_type = _matrix_type(op, target)
+    matrix_type = matrix_type_of(op, target)
     least, few = 16 if matrix_type else 4, _few_rows(op)
     heights = _powers(least, _LARGEST_TILE) if few is None else {few, min(few, least)}
     widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles

@@ -5,7 +5,6 @@ A launcher is imported only when it is needed, and so is its driver.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -72,17 +71,6 @@ def device_name(target: Cpu | Gpu) -> str:
     from attnc.devices.cards import card_for
 
     return card_for(target).name
-
-
-def found() -> list[tuple[str, str | None]]:
-    """Each AMD and NVIDIA card here, and the name of its target if it has one."""
-    from attnc.devices.cards import DRIVERS, cards
-
-    everything = []
-    for vendor in DRIVERS:
-        with contextlib.suppress(DeviceError):
-            everything += cards(vendor)
-    return [(str(x), x.chip.target.name if x.chip.target else None) for x in everything]
 
 
 def free_bytes(target: Cpu | Gpu) -> int | None:

@@ -29,7 +29,7 @@ _UNUSED = (
     *("queue-ptr", "workgroup-id-y", "workgroup-id-z", "workitem-id-y", "workitem-id-z"),
     *("cluster-id-x", "cluster-id-y", "cluster-id-z"),
 )
-# Version 5 of the code object format is the oldest that every listed chip's runtime loads.
+# Version 5 of the code object format, since LLVM's default would shut out older runtimes.
 _MODULE_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 _SHARED_ONLY = '!1 = !{!"amdgpu-synchronize-as", !"local"}'
 _NOTHING = "!2 = !{}"
