@@ -166,3 +166,9 @@ def test_a_keyword_that_may_matter_is_refused():
             ours(TOKENS, **keyword)
     with pytest.raises(attnc.UnsupportedError, match="temperature"):
         attend(*tensors(*[(2, 4, 20, 16)] * 3), temperature=2.0)
+
+
+def test_a_model_with_its_own_attention_is_right_and_warns():
+    models = pair_of("bloom", vocab_size=100, hidden_size=16, n_head=2, n_layer=1)
+    with pytest.warns(UserWarning, match="no effect"):
+        assert torch.equal(*(model(TOKENS, attention_mask=LEFT_PADDED).logits for model in models))

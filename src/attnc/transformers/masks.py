@@ -7,6 +7,8 @@ and padding as rules, so nothing of size queries times keys is made for them.
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -29,9 +31,12 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     use_vmap: bool = False,
+    config: object = None,
     **_hints: Any,
 ) -> Tensor:
     shape, compiling = (batch_size, 1, q_length, kv_length), torch.compiler.is_compiling()
+    if not compiling:
+        _warn_if_bypassed(type(config).__module__)
     sides = _sides_of(mask_function, local_size)
     offset = q_offset - kv_offset
     # A static cache counts in a tensor, so that every decoding step can run one compiled graph.
@@ -51,6 +56,18 @@ def make_mask(
         if compiling or not keep.is_cpu or not keep.all():
             return LazyMask(shape, dtype, keep, band, True)
     return LazyMask(shape, dtype, torch.ones((), dtype=torch.bool, device=device), band, False)
+
+
+def _warn_if_bypassed(config_module: str) -> None:
+    """transformers accepts our name even for a model that cannot change its attention."""
+    name = config_module.replace(".configuration_", ".modeling_")
+    code = sys.modules.get(name) if name != config_module else None
+    if code is not None and "ALL_ATTENTION_FUNCTIONS" not in vars(code):
+        warnings.warn(
+            f'{name} has attention code of its own, so attn_implementation="attnc" has no '
+            "effect. If that code calls scaled_dot_product_attention, use attnc.torch.patch().",
+            stacklevel=2,
+        )
 
 
 def _needed(band: Band, queries: int, keys: int) -> Band:
