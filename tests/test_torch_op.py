@@ -53,6 +53,13 @@ def test_opcheck(everything):
     assert set(outcomes.values()) == {"SUCCESS"}
 
 
+def test_compiles_to_one_graph():
+    q, k, v = tensors((2, 4, 20, 16), (2, 4, 29, 16), (2, 4, 29, 16), grad=True)
+    out, expected = torch.compile(sdpa, fullgraph=True, backend="aot_eager")(q, k, v), sdpa(q, k, v)
+    assert torch.equal(out, expected)
+    assert_close(gradients_of(out, (q, k, v)), gradients_of(expected, (q, k, v)), 0)
+
+
 def test_gradcheck():
     shapes = (1, 2, 3, 4), (1, 1, 5, 4), (1, 1, 5, 3), (3, 5)
 
@@ -63,17 +70,15 @@ def test_gradcheck():
     assert torch.autograd.gradcheck(seeded, tensors(*shapes, dtype=torch.float64, grad=True))
 
 
-@pytest.mark.parametrize(
-    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)]
-)
-def test_compiles_to_one_graph_for_every_length(backend):
+@pytest.mark.thorough
+def test_compiles_to_one_graph_for_every_length():
     def block(x):
         heads = x.unflatten(-1, (4, 16)).transpose(1, 2)
         attention = torch.nn.functional.scaled_dot_product_attention
         return attention(heads, heads, heads, is_causal=True).transpose(1, 2).view(x.shape)
 
     torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for length, stance in [(20, "default"), (37, "fail_on_recompile")]:
         (x,) = tensors((2, length, 64), grad=True)
         with patch(), torch.compiler.set_stance(stance), our_kernels() as kernels:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from support.in_torch import assert_close, gradients_of, our_kernels, tensors
+from support.in_torch import assert_close, gradients_of, one_thread, our_kernels, tensors  # noqa: F401
 from support.running import run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -136,6 +136,7 @@ def test_other_tensors_are_refused():
         ({"attn_mask": torch.zeros(20, 28)}, "broadcast"),
         ({"attn_mask": torch.zeros(20, 29, dtype=torch.int64)}, "bool"),
         ({"dropout_p": 1.5}, "from 0 to 1"),
+        ({"dropout_p": None}, "from 0 to 1"),
         ({"is_causal": "yes"}, "True or False"),
         ({"scale": "large"}, "scale"),
     ],

@@ -23,6 +23,7 @@ def main(rank, size, store_path):
     compare([0, 70] if size == 2 else [40, 0, 30], causal=True)
     if size == 3:
         compare_options(lengths)
+        compare_narrow(rank, lengths)
         pair = dist.new_group([0, 2])
         if rank != 1:
             compare([45, 25], pair, causal=True)
@@ -67,6 +68,16 @@ def compare_options(lengths):
         return formula(q, k, v, visible, lambda x: x * (1 + 0.02 * row) + mask, sinks.double())
 
     agree(lengths, None, ours, exact)
+
+
+def compare_narrow(rank, lengths):
+    whole = tensors((2, 4, 70, 16), *[(2, 2, 70, 16)] * 2, dtype=torch.bfloat16, grad=True)
+    parts = [x.split(lengths, 2)[rank].detach().requires_grad_() for x in whole]
+    out, expected = context_parallel_attention(*parts), formula(*whole)[0]
+    (out.sum() + expected.sum()).backward()
+    assert out.dtype == torch.bfloat16
+    wanted = [x.split(lengths, 2)[rank] for x in (expected, *(x.grad for x in whole))]
+    assert_close([out, *(x.grad for x in parts)], wanted, 1e-2)
 
 
 def agree(lengths, group, ours, exact):

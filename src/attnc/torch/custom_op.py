@@ -68,8 +68,8 @@ def attend(
     `order`, such as "bqh", says how the result's batch, heads and queries lie in memory. It asks
     for four dimensions, and no broadcasting of Q, K or V.
     """
-    if not 0 <= dropout <= 1:
-        raise InputError(f"The probability of dropout is {dropout}; give one from 0 to 1.")
+    if dropout is None or isinstance(dropout, str) or not 0 <= dropout <= 1:
+        raise InputError(f"The probability of dropout is {dropout!r}; give one from 0 to 1.")
     if scale is not None and type(scale) is not float:
         scale = float(scale) if torch.compiler.is_compiling() else real("scale", scale)
     settings = scale, left, right, q_offset, softcap, order
