@@ -9,7 +9,8 @@ from support.running import output_of, start_python
 import attnc
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [2, 3])
 def test_ranks_agree_with_one_process(size, tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     store = str(tmp_path / "store")
