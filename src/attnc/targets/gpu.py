@@ -48,6 +48,7 @@ class Gpu:
     matrix: Matrix | None = None
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
+    converts_bf16: bool = False  # whether one instruction rounds an f32 to it
     most_bindings: int = 8  # on Vulkan, the storage buffers that one kernel may use
     is_software: bool = False  # a CPU that plays a GPU
     # Eight lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
@@ -126,13 +127,15 @@ MMA_SYNC = Matrix(
 
 _CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
-_AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC)
+_AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC, converts_bf16=True)
 GPUS = {
     gpu.name: gpu
     for gpu in (
         replace(_CDNA, name="gfx90a"),
         _CDNA,
-        replace(_CDNA, name="gfx950", memory_limit_bytes=163_840, matrix=MFMA_WIDE),
+        replace(
+            _CDNA, name="gfx950", memory_limit_bytes=163_840, matrix=MFMA_WIDE, converts_bf16=True
+        ),
         _RDNA,
         replace(_RDNA, name="gfx1201", matrix=WMMA_12),
         _AMPERE,

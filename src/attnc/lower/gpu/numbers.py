@@ -66,6 +66,13 @@ def cast(x: Value, source: DType, result: DType, target: Gpu) -> Value:
     )
 
 
+def as_operand(x: Value, dtype: DType, target: Gpu) -> Value:
+    """A computed f32, rounded for a product. Ties may go either way, if that is much quicker."""
+    if dtype is BF16 and not target.converts_bf16:
+        return ((x.bits_as(U32) + 0x8000) >> 16).to(U16).bits_as(BF16)
+    return x.to(dtype)
+
+
 def apply(op: Op, operands: Sequence[Value], target: Gpu) -> Value:
     """An elementwise operation of tile IR."""
     result, x = op.results[0].dtype, operands[0]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from attnc.ir import gpu_ops, ops
-from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Axis, Value
 from attnc.lower.gpu.elements import Elements, Position
 from attnc.lower.gpu.layout import ByThread, Grid
@@ -108,10 +107,10 @@ class FromSheet:
 class FromRegisters:
     """A computed tile whose summed axis lies within one subgroup."""
 
-    def __init__(self, here: Elements, tile: Value, reading: Reading, dtype: DType) -> None:
+    def __init__(self, here: Elements, tile: Value, reading: Reading, values: list[Value]) -> None:
         self._known = {
-            (place[reading.kept].offset, place[reading.over].offset): here.at(tile, place).to(dtype)
-            for place in here.places(tile.axes)
+            (place[reading.kept].offset, place[reading.over].offset): x
+            for place, x in zip(here.places(tile.axes), values, strict=True)
         }
         home = here.layout.spread(reading.over)
         if home.base.greatest > reading.bases[1].greatest:

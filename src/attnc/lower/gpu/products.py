@@ -10,6 +10,7 @@ from attnc.ir.nodes import Op, Value
 from attnc.lower.gpu.elements import Elements
 from attnc.lower.gpu.layout import Layout
 from attnc.lower.gpu.multiply import Multiplication
+from attnc.lower.gpu.numbers import as_operand
 from attnc.lower.gpu.operands import FromRegisters, FromSheet, Reading, Source
 from attnc.lower.gpu.sheets import Pattern, Shelves
 from attnc.lower.gpu.staging import Stage, axis_in_memory, plain_load
@@ -68,8 +69,9 @@ class Product:
             return
         here.fill(tile, reading.over, 0)
         dtype = self._matrix_type or F32
+        values = [as_operand(x, dtype, grid.target) for x in here.all_of(tile)]
         if grid.instruction and not grid.across_subgroups(grid.minor):
-            self._computed: Source = FromRegisters(here, tile, reading, dtype)
+            self._computed: Source = FromRegisters(here, tile, reading, values)
             return
         down, across = here.layout.spread(reading.kept), here.layout.spread(reading.over)
         sheet, _ = self._shelves.sheet(
@@ -81,7 +83,7 @@ class Product:
         )
         places = here.places(tile.axes)
         for first in range(0, len(places), across.run):
-            run = [here.at(tile, place).to(dtype) for place in places[first : first + across.run]]
+            run = values[first : first + across.run]
             gpu_ops.put(sheet.memory, sheet.offset(places[first]), gpu_ops.pack(run))
         self._computed = FromSheet(grid, sheet, reading)
 
