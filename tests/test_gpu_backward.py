@@ -8,6 +8,7 @@ from support.differentiate import check_gradients, thorough
 from test_backward import check_packed
 from test_dropout import check_dropout
 
+from attnc import gradients
 from attnc.devices import Emulated
 from attnc.targets.gpu import GPUS
 
@@ -30,6 +31,16 @@ def test_causal_grouped_heads(rng, name, dtype):
     options = {"causal": True, "q_offset": "end", "kv_lengths": [150, 9], "sinks": normal(rng, 2)}
     arrays = qkv(rng, 70, 150, heads=1, group=2, d=64, dv=40, dtype=dtype)
     check_gradients(*arrays, target=on(name), **options)
+
+
+@pytest.mark.thorough
+def test_gradients_too_small_for_a_normal_f16_still_count(rng):
+    """gfx90a's matrix instruction would drop most of the scores' gradients."""
+    q, k, v = qkv(rng, 40, 200, batch=(), heads=1, dtype="f16")
+    given = (q, k, v / 500, *gradients.forward(q, k, v / 500), q)
+    found, wanted = (gradients.backward(*given, target=x)[:3] for x in (on("gfx90a"), None))
+    for ours, right in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours, right, atol=abs(right).max() / 200)
 
 
 @pytest.mark.thorough

@@ -128,6 +128,15 @@ def test_forced_subgroups(rng, subgroups):
     assert_accurate(lowered.run(), q, k, v)
 
 
+@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=thorough)])
+def test_weights_too_small_for_a_normal_f16_still_count(fused):
+    """gfx90a's matrix instruction would drop them, and here they make the whole result."""
+    q, k, v = (np.ones((1, length, 16), np.float16) for length in (20, 500, 500))
+    k[:, 1:], v[:, 0] = -1.5, 0
+    out = check(q, k, v, run=emulated("gfx90a"), schedule=attnc.Schedule(fused=fused))
+    np.testing.assert_allclose(out, 1 - 1 / (1 + 499 * np.exp(-10)), rtol=2e-3)
+
+
 @thorough
 def test_a_long_sum_stays_accurate_in_f32():
     q, k = np.zeros((1, 17, 4), np.float32), np.zeros((1, 50_000, 4), np.float32)

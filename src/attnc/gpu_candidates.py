@@ -17,6 +17,7 @@ from attnc.targets.gpu import Gpu
 
 _MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
 _BLOCK_TILES = 32
+_LIFT = 2**15  # a weight is at most 1, and this is the largest power of two in f16
 _LARGEST_TILE = 128  # of rows, and of keys
 _FEWEST_THREADS, _MOST_THREADS = 64, 512
 _FEWEST_SOFTWARE_THREADS = 16  # a CPU has no latency to hide, only vectors to fill
@@ -38,6 +39,8 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
 def matrix_type_of(op: AttentionOp, target: Gpu) -> DType | None:
     """Both narrow types hold every fp8 exactly. Anything wider is multiplied as f32."""
     wide = {x.dtype for x in (op.q, op.k, op.v) if x.dtype.size_bytes > 1} or {F16}
+    if op.backward and wide == {F16} and target.flushes_factors:
+        return None  # gradients are often denormal, and have no bound by which to lift them
     return wide.pop() if target.matrix and wide in ({F16}, {BF16}) else None
 
 
@@ -72,6 +75,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     subgroups=subgroups,
                     trims=False,
                     guards_values=False,
+                    lift=_LIFT if matrix_type is F16 and target.flushes_factors else 1,
                     block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
                     fused=schedule.fused is not False,
                 )

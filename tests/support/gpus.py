@@ -17,7 +17,7 @@ ALL = GPUS | {
         GPUS["vulkan"], lanes=8, converts_f16=True, memory_limit_bytes=32_768
     )
 }
-# The others differ from one of these only in their name and their amount of shared memory.
+# The others differ from one of these only in their shared memory, and gfx90a in its denormals.
 DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90")]
 
 

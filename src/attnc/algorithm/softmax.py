@@ -97,6 +97,10 @@ def worth(scores: Value, peak: Value) -> Value:
     return exp_nonpositive(scores - _shift(peak))
 
 
+def times(x: Value, factor: float) -> Value:
+    return x if factor == 1 else x * factor
+
+
 def _shift(peak: Value) -> Value:
     """A row may have seen no key yet, and infinity minus infinity is NaN."""
     return where(peak.eq(-inf), 0, peak).named("shift")

@@ -39,7 +39,7 @@ def sweep(
         values = scorer.values(keys, columns)
 
         def apply(weights: Value, onto: softmax.Onto) -> Value:
-            weights = dropped(weights, entry, {**rows.at, **keys.at})
+            weights = softmax.times(dropped(weights, entry, {**rows.at, **keys.at}), tiling.lift)
             return softmax.weigh(weights, values, keys.axis, scores.tile, some_hidden, onto)
 
         return softmax.absorb(Softmax(*state), scores, apply)
@@ -50,7 +50,8 @@ def sweep(
     scorer.prepare(first)
     nothing = functools.partial(softmax.empty, rows.axis, columns.axis, op.sum_type)
     visit = _skipping(scorer, first, last, absorb)
-    return Softmax(*in_blocks(tiling, first, last, nothing, visit, merge))
+    peak, total, weighted = in_blocks(tiling, first, last, nothing, visit, merge)
+    return Softmax(peak, total, softmax.times(weighted, 1 / tiling.lift))
 
 
 def over_visible(

@@ -96,7 +96,7 @@ class _Steps:
         on_grid(part.first, part.last, self._tiling.key_tile, (), self._by_tile(part, visit))
 
     def softmax(self, part: Part) -> None:
-        rows = (part.tile.rows.axis,)
+        rows, lift = (part.tile.rows.axis,), self._tiling.lift
 
         def highest(keys: Run, peak: Sequence[Value]) -> Sequence[Value]:
             scores = ops.load(self._scores, self._place(part, keys)).named("scores")
@@ -111,7 +111,7 @@ class _Steps:
             # A visible key may weigh zero too, so a hidden one is marked by the zero's sign.
             marked = ops.where(scores.eq(-inf), -0.0, weights) if self._guards else weights
             total += ops.reduce("add", weights, keys.axis)
-            ops.store(self._scores, self._place(part, keys), marked)
+            ops.store(self._scores, self._place(part, keys), softmax.times(marked, lift))
             return total.named("total")
 
         total = self._sum(part, rows, exponentiate)
@@ -137,7 +137,7 @@ class _Steps:
 
         weighted = self._sum(part, (rows.axis, columns.axis), add)
         peak, total = (ops.load(x, self._row_place(part)) for x in (self._peaks, self._totals))
-        return Softmax(peak, total, weighted)
+        return Softmax(peak, total, softmax.times(weighted, 1 / self._tiling.lift))
 
     def _scorer(self, part: Part) -> Scorer:
         return Scorer(part.tile.entry, part.tile.rows, self._tiling)

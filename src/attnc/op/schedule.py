@@ -75,6 +75,7 @@ class Tiling:
     subgroups: tuple[int, int, int] | None = None  # on a GPU, along (query, key, value_dim)
     trims: bool = True  # whether a tile shrinks to the keys that its rows see
     guards_values: bool = True  # whether a NaN in the V of a hidden key is kept out
+    lift: int = 1  # weights enter their product so much larger, to keep clear of denormals
     # Rounding errors pile up along one long sum, so tiles are summed in blocks, then the blocks.
     block_tiles: int | None = 32
     fused: bool = True

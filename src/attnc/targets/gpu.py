@@ -68,6 +68,11 @@ class Gpu:
         return self.vendor == "nvidia"
 
     @property
+    def flushes_factors(self) -> bool:
+        """Whether the matrix instruction takes a denormal for zero: in f16, all below 6.1e-5."""
+        return self.name == "gfx90a"
+
+    @property
     def is_ieee(self) -> bool:
         """Whether there is f64, and arithmetic may meet infinity and NaN."""
         return self.vendor != "vulkan"

@@ -219,7 +219,7 @@ class _Frame(dict[Value, Array]):
                 self._put(attrs["memory"], spread(value, *self.shape), offset, where)
             case "mma" if target.matrix:
                 full = (spread(x, *self.shape) for x in operands)
-                return matrices.mma(target.matrix.name, op.operands[0].dtype, *full)
+                return matrices.mma(target.matrix.name, target.name, op.operands[0].dtype, *full)
             case "get_matrices" if target.gets_matrices:
                 return self._get_matrices(op, operands[0])
             case "exchange" if attrs["mask"] < target.lanes:

@@ -12,12 +12,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnc.ir.dtypes import DType
+from attnc.ir.dtypes import F16, DType
 from attnc.op.reference import Array
 from attnc.runtime.emulator.arithmetic import widened
 from attnc.runtime.emulator.lanes import Violation
 
 Formula: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
+_CHIPS_THAT_FLUSH = ("gfx90a",)  # they take a denormal factor for zero
 
 
 class Operand(NamedTuple):
@@ -93,12 +94,15 @@ def _layouts(name: str) -> list[_Layout]:
     return [_Layout(operand, lanes) for operand in operands]
 
 
-def mma(name: str, dtype: DType, a: Array, b: Array, c: Array) -> Array:
+def mma(name: str, chip: str, dtype: DType, a: Array, b: Array, c: Array) -> Array:
     layouts = of_a, of_b, of_c = _layouts(name)
     given, wanted = [x.shape[2] for x in (a, b, c)], [layout.elements for layout in layouts]
     if given != wanted:
         raise Violation(f"{name} takes {wanted} elements from each lane, and was given {given}")
-    product = widened(of_a.matrices(a), dtype) @ widened(of_b.matrices(b), dtype)
+    factors = [widened(of_a.matrices(a), dtype), widened(of_b.matrices(b), dtype)]
+    if chip in _CHIPS_THAT_FLUSH and dtype is F16:
+        factors = [np.where(abs(x) < np.finfo(np.float16).smallest_normal, 0, x) for x in factors]
+    product = factors[0] @ factors[1]
     return np.asarray(c + product.reshape(len(product), -1).take(of_c.cell_of, 1).reshape(c.shape))
 
 
