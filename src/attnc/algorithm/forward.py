@@ -103,8 +103,12 @@ class Forward:
         if tiling.row_step is None:
             return ops.const(tiling.query_tile)
         threads = self.problem.scalar("threads")
-        wanted = ops.where(threads > 1, ops.ceil_div(threads * _ITEMS_PER_THREAD, others), 1)
-        tiles = ops.maximum(ops.ceil_div(rows, self._tallest_tile()), wanted)
+        fewest = ops.ceil_div(rows, self._tallest_tile())
+        # Short tiles are slower, and are not needed if equal items already go round evenly.
+        equal = others if self._op.hides_keys else others * fewest
+        wanted = ops.ceil_div(threads * _ITEMS_PER_THREAD, others)
+        wanted = ops.where((equal % threads).eq(0), 1, wanted)
+        tiles = ops.maximum(fewest, wanted)
         tiles = ops.where(wanted > 1, ops.round_up(tiles, threads), tiles)
         even = ops.round_up(ops.ceil_div(rows, tiles), tiling.row_step)
         return ops.clamp(even, tiling.row_step, tiling.query_tile)
