@@ -31,8 +31,12 @@ class Neighbours:
         }
         self._fixed, self._costs = fixed, ranking(op, fixed, target)
         ladders = {name: {sizes[n] for sizes in self._costs} for n, name in enumerate(_TILES)}
+        # A taller tile of rows is another kind of kernel: it never shrinks, and lies across lanes.
+        self._tallest = max(ladders["query_tile"])
         if isinstance(target, Gpu):
             ladders["subgroups"] = set(_SUBGROUPS)
+        elif op.regime == "few":
+            ladders["query_tile"].add(2 * self._tallest)
         elif op.regime == "many":
             for name in ("query_tile", "key_tile"):
                 ladders[name] |= {max(ladders[name]) * 4 // 3, max(ladders[name]) * 2}
@@ -59,7 +63,8 @@ class Neighbours:
         ladder = sorted({*self._ladders[name], count})
         # Tiles that hold the whole axis differ only by noise here, but not at other lengths.
         whole = [rung for rung in ladder if rung >= self._lengths.get(name, math.inf)]
-        ladder = [x for x in ladder if x not in whole or x == max(count, whole[0])]
+        taller = [x for x in whole if name == "query_tile" and x > self._tallest][:1]
+        ladder = [x for x in ladder if x not in whole or x in (max(count, whole[0]), *taller)]
         follows_tiles = name == "subgroups"  # so staying put means leaving it to the compiler
         if follows_tiles:
             yield 0, None
