@@ -9,6 +9,7 @@ import pytest
 
 from attnc.checking import Verdict
 from attnc.cli import main
+from attnc.errors import DeviceError
 from attnc.ir.dtypes import F32
 from attnc.study import measure
 from attnc.study.findings import by_problem, findings
@@ -169,6 +170,20 @@ def test_what_does_not_fit_or_is_wrong_is_recorded(sweep, folder, timed, no_plot
     statuses = {(x["tile"], x["fused"]): x["status"] for x in rows_in(folder)}
     assert list(statuses.values()) == ["ok", "wrong", "no fit", "no fit"]
     assert len(timed) == 2
+
+
+def test_a_kernel_that_the_device_refuses_does_not_end_the_study(
+    sweep, folder, timed, no_plots, monkeypatch
+):
+    def limited(bench, kernel):
+        if not kernel.report["schedule"]["fused"]:
+            raise DeviceError("The scores are larger than a binding.")
+        return Verdict(True, "")
+
+    monkeypatch.setattr(Bench, "check", limited)
+    assert sweep()[0] == 0
+    outcomes = {(x["fused"], x["status"], "binding" in x["remark"]) for x in rows_in(folder)}
+    assert outcomes == {("true", "ok", False), ("false", "no fit", True)}
 
 
 @pytest.mark.parametrize(

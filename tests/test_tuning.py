@@ -12,7 +12,7 @@ import numpy as np
 import platformdirs
 import pytest
 from mlir.cases import fixture
-from support.accuracy import check
+from support.accuracy import assert_accurate, check
 from support.arrays import assert_same_bits, paginate, qkv, transposed
 from support.running import run_python
 from support.vulkan import adapter
@@ -246,6 +246,13 @@ def test_on_a_vulkan_device(rng):
     report = attnc.compile(op, "vulkan").report
     assert (attnc.Schedule(**report["schedule"]), report["tuned"]) == (winner, True)
     check(*arrays, schedule=fixed, target="vulkan")
+
+
+def test_the_example_in_the_docs(fastest):
+    page = (Path(__file__).parents[1] / "docs" / "tuning.md").read_text()
+    example = page.split("```python\n")[1].split("```")[0].replace("budget=2", "budget=1e-9")
+    exec(example, names := {})
+    assert_accurate(names["out"], *(names[x] for x in "qkv"), causal=True)
 
 
 def test_the_command_and_explain(fastest, capsys, store):

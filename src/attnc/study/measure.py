@@ -64,10 +64,9 @@ def measure(study: Study, problem: Problem, variants: Sequence[Variant], timed: 
             kernel = compile(op, study.target, schedule, study.memory_limit, variant.static)
             rows[variant] = _with_resources(rows[variant], kernel)
             verdict = bench.check(kernel) if bench else None
-        except ScheduleError as error:
-            rows[variant] = rows[variant]._replace(
-                status="no fit", remark=str(error).splitlines()[0]
-            )
+        except (ScheduleError, DeviceError) as error:  # either is about this kernel alone
+            remark = str(error).splitlines()[0]
+            rows[variant] = rows[variant]._replace(status="no fit", remark=remark)
             continue
         if verdict and verdict.passed:
             runnable[variant] = kernel

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from attnc.compiled import compiled_exactly
-from attnc.errors import Error, ScheduleError
+from attnc.errors import DeviceError, Error, ScheduleError
 from attnc.kernel import Kernel
 from attnc.op.schedule import Schedule
 from attnc.runtime.timing import speedup
@@ -113,7 +113,10 @@ class Climb:
 
     def _try(self, schedule: Schedule, deadline: float) -> None:
         rival = self._compile(schedule)
-        passed, text = self._bench.check(rival)
+        try:
+            passed, text = self._bench.check(rival)
+        except (ScheduleError, DeviceError):  # it passes a limit that only the launch knows
+            return
         gain = self._duel(rival, deadline) if passed else None
         if gain is None:
             _log.warning("%s gave a wrong result, and was dropped: %s", schedule, text)

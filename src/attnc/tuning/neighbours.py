@@ -16,7 +16,6 @@ from attnc.targets.gpu import Gpu
 
 _TILES = ("query_tile", "key_tile", "head_tile", "value_tile")
 _REACH = 2  # steps from the best schedule, in all fields together
-_SUBGROUPS = (1, 2, 4, 8, 16)
 _KEY_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -34,7 +33,8 @@ class Neighbours:
         # A taller tile of rows is another kind of kernel: it never shrinks, and lies across lanes.
         self._tallest = max(ladders["query_tile"])
         if isinstance(target, Gpu):
-            ladders["subgroups"] = set(_SUBGROUPS)
+            most = target.most_threads // target.lanes
+            ladders["subgroups"] = {1 << n for n in range(most.bit_length())}
         elif op.regime == "few":
             ladders["query_tile"].add(2 * self._tallest)
         elif op.regime == "many":
