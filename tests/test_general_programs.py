@@ -158,3 +158,25 @@ def test_tiles_that_trade_places_in_a_loop(way):
         builder.kernel("fibonacci", 1, run)
         runner(builder.finish("tile"), *way)(out=(out := blank(2, 11, dtype="i4")), steps=6)
     np.testing.assert_array_equal(out, [5 * np.arange(11) + 8, 8 * np.arange(11) + 13])
+
+
+def test_a_product_is_reduced_over_the_rows_that_exist(rng, way):
+    with building() as builder:
+        a, b = (builder.declare(Tensor(name, F32, 2, 1)) for name in "ab")
+        out = builder.declare(Tensor("out", F32, 2, 1, written=True))
+        rows = builder.scalar("rows")
+
+        def run(item):
+            (m, i), (k, inner) = tile("m", 20, 0, rows), tile("k", 4, 0, 4)
+            _, j = tile("n", 40, 0, 37, across_lanes=True)
+            product = ops.contract(ops.load(a, [i, inner]), ops.load(b, [inner, j]), k)
+            for index, result in enumerate([ops.reduce(x, product, m) for x in ("add", "max")]):
+                ops.store(out, [index, j], result)
+
+        builder.kernel("columns", 1, run)
+        columns = runner(builder.finish("tile"), *way)
+    b = rng.integers(-9, 0, (4, 37)).astype(np.float32)
+    for rows in (20, 13, 12, 1):
+        a = guarded(rng.integers(1, 9, (rows, 4)).astype(np.float32), "end")
+        columns(a=a, b=b, out=(out := blank(2, 37)), rows=rows)
+        np.testing.assert_array_equal(out, [(a @ b).sum(0), (a @ b).max(0)])
