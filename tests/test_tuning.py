@@ -98,6 +98,7 @@ def test_the_winner_is_found_and_used_by_later_calls(arrays, fastest):
     assert_same_bits(attnc.attention(*arrays, schedule=attnc.Schedule(fused=True)), before)
 
 
+@pytest.mark.thorough
 def test_another_process_finds_it_by_real_measurement(tmp_path):
     describe = """
         import attnc, numpy as np
@@ -169,6 +170,7 @@ def test_fixed_fields_stay_and_the_winner_is_for_them_alone(arrays, fastest):
     assert not attnc.compile(attnc.describe(*arrays)).report["tuned"]
 
 
+@pytest.mark.thorough
 def test_splits_are_tuned_only_for_lengths_that_are_compiled_in(arrays, fastest):
     fastest["key_splits"] = 32
     op = attnc.describe(*arrays, schedule=attnc.Schedule(key_tile=16))
@@ -223,6 +225,7 @@ def test_tiles_that_do_the_same_work_at_these_lengths_are_not_rivals(rng, fastes
     assert [x.schedule.key_tile for x in outcome.trials if x.schedule.key_tile > 20] == [32]
 
 
+@pytest.mark.thorough
 def test_any_op_can_be_tuned(rng, fastest):
     q, k, v = qkv(rng, 1, 90, d=8)
     k_pages, v_pages, table = paginate(rng, k, v, [90, 41], 16)

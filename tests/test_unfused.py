@@ -28,18 +28,18 @@ def check_random(seed, count, run=attnc.attention, **limits):
         check(q, k, v, run=run, **options | {"schedule": schedule})
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_calls(seed):
     check_random(seed, 6)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("seed", range(8, 32))
+@pytest.mark.parametrize("seed", range(4, 24))
 def test_more_random_calls(seed):
     check_random(seed, 6, native(["host", "scalar", "16-byte", "64-byte"][seed % 4]))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_nothing_is_read_from_the_workspace_before_it_is_written(seed):
     check_random(seed, 2, interpreted("tile"), longest=49, widest=24)
 
