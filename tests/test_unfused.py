@@ -12,6 +12,7 @@ from support.running import emulated, interpreted, lowering_of, native
 
 import attnc
 from attnc import headroom
+from attnc.runtime import launch
 from attnc.runtime.free_memory import free_bytes
 from attnc.tuning.bench import Bench
 
@@ -169,3 +170,22 @@ def test_free_memory_is_the_tightest_limit(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_bytes(tmp_path / "proc", tmp_path / "cgroup") == expected
+
+
+@pytest.mark.parametrize("queries", [33, 100])
+def test_scores_stay_inside_the_scratch_on_any_number_of_threads(rng, monkeypatch, queries):
+    """Tiles of rows shrink with the thread count, and the last is padded to the others' size."""
+    taken = []
+
+    def take(size_bytes):
+        scratch = launch._Scratch(2 * size_bytes)
+        scratch._memory[:] = 0xA5
+        taken.append(scratch._memory[scratch.address - scratch._memory.ctypes.data + size_bytes :])
+        return scratch
+
+    monkeypatch.setattr(launch, "_take", take)
+    arrays = qkv(rng, queries, 4096, batch=(1,), heads=1)
+    for threads in (1, 2, 3):
+        attnc.set_num_threads(threads)
+        check(*arrays, schedule=UNFUSED)
+    assert len(taken) == 3 and all((beyond == 0xA5).all() for beyond in taken)

@@ -63,7 +63,7 @@ class Launch:
         self._block = self._type.from_buffer_copy(packed)
         self._block[abi.ARENA_STRIDE] = self._arena_bytes = _whole_pages(executable.arena_bytes)
         self._block[abi.RELAX] = relax_address()
-        self._workspace_bytes: int = executable.workspace_bytes(self._block)
+        self._workspace_bytes: dict[int, int] = {}  # by thread count, since that shapes the tiles
         self._useful_threads = int(nanoseconds // _NANOSECONDS_PER_THREAD)
 
     def run(self, addresses: Iterable[tuple[str, int]], keep_alive: object) -> None:
@@ -72,15 +72,18 @@ class Launch:
         for name, address in addresses:
             block[words[name]] = address
         threads = min(self._useful_threads, thread_limit()) if self._useful_threads > 1 else 1
+        if threads > 1 and "threads" in words:
+            block[words["threads"]] = threads
+        if (workspace_bytes := self._workspace_bytes.get(threads)) is None:
+            workspace_bytes = self._executable.workspace_bytes(block)
+            self._workspace_bytes[threads] = workspace_bytes
         arenas_bytes = threads * self._arena_bytes
-        scratch = _take(arenas_bytes + self._workspace_bytes)
+        scratch = _take(arenas_bytes + workspace_bytes)
         block[abi.ARENAS] = scratch.address
         block[abi.WORKSPACE] = scratch.address + arenas_bytes
         if threads == 1:
             self._executable.entry(0, 0, block)
         else:
-            if "threads" in words:
-                block[words["threads"]] = threads
             run_parallel(self._executable, block, threads, (keep_alive, scratch))
         if scratch.size_bytes <= _LARGEST_KEPT_BYTES:
             _spare.append(scratch)
