@@ -170,6 +170,14 @@ def test_without_ptxas_the_registers_are_unknown(monkeypatch):
     assert used == [(name, None, None, None, None) for name in ("multiply", "overwrite")]
 
 
+def test_a_ptxas_that_is_too_old_is_passed_over(monkeypatch, tmp_path):
+    usual, old = ptxas.find(), tmp_path / "ptxas"
+    old.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.5, V11.5.119'\n")
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    assert ptxas.find() == usual
+
+
 def test_what_would_end_the_process_is_refused_first():
     target = GPUS["gfx1100"]
     generous = replace(target, memory_limit_bytes=1 << 20)

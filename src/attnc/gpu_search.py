@@ -121,7 +121,10 @@ def _notes(
     if lowering.spills:
         yield f"Each thread spills {lowering.spills} registers. Smaller tiles would avoid that."
     if lowering.spills is None and target.vendor == "nvidia":
-        yield "No ptxas was found, so registers are estimated. nvidia-cuda-nvcc on PyPI has one."
+        yield (
+            "No ptxas of CUDA 12 or later was found, so registers are estimated. "
+            "nvidia-cuda-nvcc on PyPI has one."
+        )
     if scalars := max((x.scalar_spills or 0 for x in lowering.usage), default=0):
         yield f"{scalars} scalar registers are kept in lanes of vector registers, not in memory."
 

@@ -11,11 +11,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from attnc.errors import DeviceError
 
 Counts = tuple[int | None, int | None]
+_OLDEST_RELEASE = 12  # of CUDA; the first that reads PTX 8.0
 _ENTRY = re.compile(rb"^\.visible \.entry (\w+)", re.MULTILINE)
 _REPORT = re.compile(
     r"Function properties for (\w+)\s.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
@@ -25,10 +27,22 @@ _REPORT = re.compile(
 def find() -> str | None:
     """On PATH, in a toolkit that the environment names, or in the wheel `nvidia-cuda-nvcc`."""
     toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    folders = [os.environ.get("PATH", ""), *(Path(home, "bin") for home in toolkits if home)]
+    folders = [*map(Path, os.get_exec_path()), *(Path(home, "bin") for home in toolkits if home)]
     for packages in sys.path:
         folders += sorted(Path(packages, "nvidia").glob("cu*/bin"))
-    return shutil.which("ptxas", path=os.pathsep.join(map(str, folders)))
+    programs = (shutil.which("ptxas", path=folder) for folder in folders)
+    return next((x for x in programs if x and _reads_our_ptx(x)), None)
+
+
+@cache
+def _reads_our_ptx(program: str) -> bool:
+    """An old toolkit often lies beside a driver that is new enough, and must not stop a call."""
+    try:
+        done = subprocess.run([program, "--version"], capture_output=True, check=False)
+    except OSError:
+        return False
+    release = re.search(rb"release (\d+)", done.stdout)
+    return release is not None and int(release[1]) >= _OLDEST_RELEASE
 
 
 def registers_and_spills(ptx: bytes, chip: str) -> dict[str, Counts]:
@@ -47,7 +61,7 @@ def _assemble(program: str, ptx: bytes, chip: str) -> str:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         raise DeviceError(
-            f"{program} refused PTX 8.0 for {chip}; it must be from CUDA 12 or later. It said:\n"
+            f"{program} refused PTX 8.0 for {chip}; put another before it on PATH. It said:\n"
             f"{done.stderr.strip()}"
         )
     return done.stdout + done.stderr
