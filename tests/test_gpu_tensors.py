@@ -12,10 +12,12 @@ from support.accuracy import assert_accurate, check
 from support.arrays import as_numpy, as_torch, pack, paginate, qkv
 from support.random_calls import random_calls
 from support.stand_in.tensors import on_cards
+from torch.nn.attention.flex_attention import BlockMask
 
 import attnc
 from attnc import devices, gradients
 from attnc.op.arrays import view_of
+from attnc.torch import flex_attention
 
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -149,6 +151,23 @@ def test_mods_capture_tensors_from_either_side(rng, gpu):
         result = attnc.attention(*tensors, score_mod=mod, schedule=SMALL)
     on_host = mod_of(as_torch(bias), 3, slopes)
     assert_accurate(home(result), *map(as_torch, given), score_mod=on_host)
+
+
+@TWICE
+@pytest.mark.parametrize("listed", [[0, 3, 4], [0, 2, 4]], ids=["two runs", "three runs"])
+def test_a_block_mask_is_not_read_by_the_host(rng, gpu, listed):
+    def causal(b, h, p, key):
+        return key <= p + 60
+
+    tensors = gpu.send(*(given := arrays(rng, 16, 80, batch=(1,))))
+    counts, indices = gpu.send(np.array([[[3]]], "i4"), np.array([[[[*listed, 0, 0]]]], "i4"))
+    blocks = BlockMask.from_kv_blocks(
+        counts, indices, BLOCK_SIZE=16, mask_mod=causal, compute_q_blocks=False
+    )
+    with gpu.no_waiting():
+        result = flex_attention(*tensors, block_mask=blocks)
+    mask = np.isin(np.arange(80) // 16, listed)
+    assert_accurate(home(result), *given, mask=mask, mask_mod=causal)
 
 
 def spoiled(array, where, value):

@@ -18,7 +18,7 @@ from attnc.errors import InputError
 
 Rule = Callable[[Any, Any, Any, Any], Any]
 
-_MOST_RUNS = 4
+_MOST_RUNS, _RUNS_ON_A_CARD = 4, 2
 _WHOLE = 1 << 30  # torch's block size for a mask that has no blocks, and so no lengths
 
 
@@ -57,7 +57,9 @@ def _check_fit(block_mask: Any, q: Tensor, k: Tensor) -> None:
 def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
     """Booleans, [batch, heads, row blocks, key blocks]."""
     used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    if indices.shape[-2] < rows or (used & (indices < 0)).any():
+    if indices.is_cuda:  # reading them would wait for the card, so a negative entry lists nothing
+        used &= indices >= 0
+    if indices.shape[-2] < rows or (indices.is_cpu and (used & (indices < 0)).any()):
         raise InputError(
             f"block_mask must list blocks from 0 for each of {rows} rows of blocks, but its "
             f"indices have shape {tuple(indices.shape)} or a negative entry; create it anew."
@@ -77,8 +79,12 @@ def _member_of(blocks: Tensor, block_rows: int, block_keys: int) -> Rule:
     """
     before = torch.nn.functional.pad(blocks, (1, 0))[..., :-1]
     run = (blocks & ~before).cumsum(-1) - 1
-    runs = int(run.max()) + 1 if run.numel() else 0
-    kept = 1 if runs <= 1 else 2 if runs == 2 else _MOST_RUNS  # each count is another kernel
+    if blocks.is_cuda:  # only the kernel may read how many there are
+        kept, are_few = _RUNS_ON_A_CARD, (run < _RUNS_ON_A_CARD).all()
+    else:
+        runs = int(run.max()) + 1 if run.numel() else 0
+        kept = 1 if runs <= 1 else 2 if runs == 2 else _MOST_RUNS  # each count is another kernel
+        are_few = runs <= kept
     run = torch.where(blocks, run.clamp(max=kept - 1), kept)
     first_keys = torch.arange(blocks.shape[-1], dtype=torch.int32, device=blocks.device)
     first_keys = (first_keys * block_keys).expand_as(run)
@@ -93,6 +99,9 @@ def _member_of(blocks: Tensor, block_rows: int, block_keys: int) -> Rule:
         row = b, h, p // block_rows  # an index past a dimension of size 1 is clamped to it
         within = [(starts[(*row, i)] <= key) & (key < stops[(*row, i)]) for i in range(kept)]
         inside = functools.reduce(operator.or_, within)
-        return inside if runs <= kept else inside & blocks[(*row, key // block_keys)]
+        if are_few is True:
+            return inside
+        listed = blocks[(*row, key // block_keys)]
+        return inside & (listed if are_few is False else listed | are_few)
 
     return rule
