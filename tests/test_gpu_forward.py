@@ -14,6 +14,8 @@ from test_paged_and_varlen import EVERYTHING, assert_sequences
 from test_skipping import check_random_mask
 
 import attnc
+from attnc.algorithm.programs import program_of
+from attnc.emit.launch_plan import LaunchPlan, evaluate
 from attnc.ir.dtypes import F16
 from attnc.lower.gpu.distribute import Tactics
 from attnc.runtime.emulator import Banks, EmulationFault
@@ -77,6 +79,24 @@ def test_decoding_splits_the_keys(rng, target, kv):
     lowered = Lowered(target, q, k, v, kv_lengths=[1100, 9])
     assert [kernel.name for kernel in lowered.lowering.lane.kernels] == ["attend", "combine"]
     assert_accurate(lowered.run(), q, k, v, kv_lengths=[1100, 9])
+
+
+def test_a_large_batch_is_split_less_and_its_workspace_stays_small(rng):
+    q, k, v = qkv(rng, 1, 8, batch=(), heads=1, d=64, dtype="f16")
+    lowering = Lowered("sm_80", q, k, v).lowering
+    plan = LaunchPlan.of(lowering.tile, lowering.lane)
+    for heads, parts in {1: 128, 128: 128, 2048: 8, 2**16: 1}.items():
+        sizes = {"size_h": heads, "size_q": 1, "size_k": 2**17}
+        assert evaluate(plan.kernels[0].items, sizes, {}) == heads * parts
+        assert all(evaluate(x.shape[0], sizes, {}) <= 2**14 for x in plan.workspaces)
+
+
+def test_fewer_parts_still_cover_every_key(rng):
+    q, k, v = qkv(rng, 1, 1100, heads=1, dtype="f16")
+    lowered = Lowered("sm_80", q, k, v, kv_lengths=[1100, 300])
+    tile = program_of(attnc.describe(q, k, v).op, replace(lowered.tiling, most_items=4))
+    out = lowered.run(replace(lowered.lowering, tile=tile).lane)
+    assert_accurate(out, q, k, v, kv_lengths=[1100, 300])
 
 
 @pytest.mark.parametrize("target", FAMILIES)

@@ -16,6 +16,7 @@ from attnc.op.schedule import Schedule, Tiling
 from attnc.targets.gpu import Gpu
 
 _MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
+_MOST_SPLIT_ITEMS = 2**14  # they fill any card many times over, and each has a slot in a workspace
 _BLOCK_TILES = 32
 _LIFT = 2**15  # a weight is at most 1, and this is the largest power of two in f16
 _LARGEST_TILE = 128  # of rows, and of keys
@@ -52,6 +53,8 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
     heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
     values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
     splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if few else 1)
+    # On Vulkan, parts also keep a workgroup short enough for the watchdog.
+    may_join = splits > 1 and not schedule.key_splits and target.vendor != "vulkan"
     is_forced = bool(schedule.query_tile or schedule.value_tile or schedule.subgroups)
     for subgroups, rows in itertools.product(
         _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
@@ -71,6 +74,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     *sizes,
                     key_splits=splits,
                     shortest_split=1 if schedule.key_splits else _SHORTEST_SPLIT,
+                    most_items=_MOST_SPLIT_ITEMS if may_join else None,
                     rows_across_lanes=True,
                     subgroups=subgroups,
                     trims=False,

@@ -2,7 +2,8 @@
 
 An item is one tile of rows, one tile of value_dim, and one part of the keys. If a batch entry
 has several parts, each leaves its state in a workspace, and a second kernel merges them in
-order. The parts depend on that entry's own lengths alone, so its bits depend on nothing else.
+order. On a CPU the parts depend on that entry's own lengths alone, so its bits depend on nothing
+else. A GPU makes fewer of them when the batch is large.
 """
 
 from __future__ import annotations
@@ -69,11 +70,13 @@ class Forward:
         self.tile_rows = self._balanced_rows(rows, entries * self.column_tiles).named("tile_rows")
         self._row_tiles = ops.ceil_div(rows, self.tile_rows)
         self.tiles = entries * self._row_tiles * self.column_tiles
-        self.most_parts = ops.const(1)
+        self.most_parts, self._splits = ops.const(1), ops.const(tiling.key_splits)
+        if tiling.most_items:
+            self._splits = ops.clamp(ops.const(tiling.most_items) // self.tiles, 1, self._splits)
         if tiling.key_splits > 1:
             # No entry has more parts than this: its range of keys lies inside the whole axis.
             longest = ops.ceil_div(problem.count(op.roles.key), tiling.shortest_split)
-            self.most_parts = ops.clamp(longest, 1, tiling.key_splits).named("most_parts")
+            self.most_parts = ops.clamp(longest, 1, self._splits).named("most_parts")
             slots = ops.where(self.most_parts > 1, self.tiles * self.most_parts, 0)
             shape = (slots, ops.minimum(rows, self.tile_rows), ops.const(tiling.value_tile))
             self._partials = [
@@ -167,7 +170,7 @@ class Forward:
         tiling = self._tiling
         first, last = entry.key_range(0, entry.rows)
         first -= first % tiling.key_tile
-        even = ops.maximum(ops.ceil_div(last - first, tiling.key_splits), tiling.shortest_split)
+        even = ops.maximum(ops.ceil_div(last - first, self._splits), tiling.shortest_split)
         length = ops.round_up(even, tiling.key_tile)
         return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
 

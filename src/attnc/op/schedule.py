@@ -66,6 +66,7 @@ class Tiling:
     value_tile: int
     key_splits: int = 1
     shortest_split: int = 1  # keys; fewer parts are made rather than shorter ones
+    most_items: int | None = None  # and fewer parts rather than more items than this
     rows_across_lanes: bool = False
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
     stage_keys: bool = False  # copy each tile of K into fast memory
