@@ -66,7 +66,6 @@ class Tiling:
     value_tile: int
     key_splits: int = 1
     shortest_split: int = 1  # keys; fewer parts are made rather than shorter ones
-    most_items: int | None = None  # and fewer parts rather than more items than this
     rows_across_lanes: bool = False
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
     stage_keys: bool = False  # copy each tile of K into fast memory
@@ -74,6 +73,7 @@ class Tiling:
     compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
     cached_bytes: int = 0  # K and V that are no larger, together, are not prefetched
     subgroups: tuple[int, int, int] | None = None  # on a GPU, along (query, key, value_dim)
+    most_items: int | None = None  # fewer parts of the keys are made rather than more items
     trims: bool = True  # whether a tile shrinks to the keys that its rows see
     guards_values: bool = True  # whether a NaN in the V of a hidden key is kept out
     lift: int = 1  # weights enter their product so much larger, to keep clear of denormals
