@@ -24,6 +24,7 @@ lint: $(DEV)/ready
 bench: $(DEV)/ready
 	$(DEV)/bin/python benchmarks/speed.py
 	$(DEV)/bin/python benchmarks/costs.py
+	$(DEV)/bin/python benchmarks/training.py --memory
 
 # On an NVIDIA card. Compiling FlexAttention for every shape would take too long, so it is left out.
 gpu-check: $(DEV)/ready
