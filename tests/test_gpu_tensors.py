@@ -94,6 +94,13 @@ def test_tensors_are_used_in_place_without_waiting(rng, gpu):
     assert np.array_equal(attnc.reference(*tensors), attnc.reference(*given))
 
 
+def test_sinks_on_a_card_are_read_afresh_by_each_call_on_the_host(rng, gpu):
+    given = qkv(rng, 1, 37, heads=1)
+    for logit in (0.5, 4.0):
+        (sinks,) = gpu.send(np.float32([logit]))
+        assert_accurate(attnc.attention(*given, sinks=sinks), *given, sinks=[logit])
+
+
 @pytest.mark.parametrize("gpu", ["sm_80", "gfx942"], indirect=True)
 def test_each_call_goes_to_the_current_stream_of_the_tensors_card(rng, gpu):
     tensors = gpu.send(*arrays(rng, batch=()))

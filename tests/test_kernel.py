@@ -148,3 +148,11 @@ def test_a_kernel_for_a_transposed_out_is_not_given_a_dense_one(rng):
     assert_accurate(kernel(q, k, v, out=out), q, k, v)
     with pytest.raises(attnc.InputError, match="pass such an array as out"):
         kernel(q, k, v)
+
+
+def test_an_array_inside_a_described_pair_is_read_by_every_call(rng):
+    (q, k, v), factor = qkv(rng, 5, 9), np.array(1.0)
+    kernel = attnc.compile(attnc.describe(q, k, v, kv_scale=(1.0, factor)))
+    first = kernel(q, k, v)
+    factor[...] = 2
+    np.testing.assert_array_equal(kernel(q, k, v), 2 * first)

@@ -73,10 +73,8 @@ class Description:
     def passed_through(self) -> dict[str, int] | None:
         """Each operand's place among the arguments, if a call does nothing else with them."""
         if not self.wiring:
-            may_change = any(
-                isinstance(x, list) or callable(x) or hasattr(x, "shape") for x in self.options
-            )
-            return None if may_change else {x.name: n for n, x in enumerate(self.arguments)}
+            places = {x.name: n for n, x in enumerate(self.arguments)}
+            return None if _may_change(self.options) else places
         operands, results = self.wiring.operands, self.wiring.results
         if any(x.kind != "argument" or not x.shape for x in operands.values()):
             return None
@@ -185,6 +183,12 @@ class Description:
             dims = zip(self.op.operands[name].dims[::-1], views[name].shape[::-1], strict=False)
             sizes |= {dim[0]: size for dim, size in dims if len(dim) == 1}
         return sizes
+
+
+def _may_change(option: object) -> bool:
+    if isinstance(option, tuple):
+        return any(map(_may_change, option))
+    return isinstance(option, list) or callable(option) or hasattr(option, "shape")
 
 
 def _positional(wiring: Wiring, arguments: list[Any], run_time: dict[str, Any]) -> list[Array]:

@@ -67,7 +67,8 @@ def steady_settings(options: Options) -> Hashable:
     settings = _steady(options)
     if not _PLAIN.issuperset(map(type, settings)):
         settings = tuple(map(_contents, _STEADY, settings))
-        if _UNKNOWN in settings:
+        # Of sinks on a GPU only the shape is known, and a call on the host copies their values.
+        if _UNKNOWN in settings or is_gpu_tensor(options.sinks):
             return None
     return settings, tuple(map(type, options))
 
