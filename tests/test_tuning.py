@@ -226,6 +226,26 @@ def test_tiles_that_do_the_same_work_at_these_lengths_are_not_rivals(rng, fastes
 
 
 @pytest.mark.thorough
+def test_packed_sequences_tune_the_kernel_that_their_lengths_use(rng, fastest):
+    _, k, v = qkv(rng, 1, 90, d=8)
+    cache = *paginate(rng, k, v, [90, 41], 16), [90, 41]
+    q = rng.standard_normal((60, k.shape[1], 8), np.float32)
+
+    def step(**options):
+        return attnc.paged_attention(q[:2], *cache, [0, 1, 2], **options)
+
+    def described(starts):
+        indices = {"page_table": cache[2], "kv_lengths": cache[3], "q_starts": starts}
+        return attnc.describe(q[: starts[-1]], *cache[:2], **indices)
+
+    before, winner = step(), attnc.tune(described([0, 1, 2]), budget=LONG)
+    assert_same_bits(step(), step(schedule=winner))
+    assert not np.array_equal(step(), before)
+    assert not attnc.compile(described([0, 30, 60])).report["tuned"]
+    longer = attnc.compile(described([0, 1, 2]))(q, *cache[:2], q_starts=[0, 30, 60])
+    np.testing.assert_allclose(longer, attnc.paged_attention(q, *cache, [0, 30, 60]), atol=1e-5)
+
+
 def test_any_op_can_be_tuned(rng, fastest):
     q, k, v = qkv(rng, 1, 90, d=8)
     k_pages, v_pages, table = paginate(rng, k, v, [90, 41], 16)

@@ -17,8 +17,8 @@ from attnc import devices
 from attnc.advice import advised
 from attnc.calls.bind import trace_mods, views_of
 from attnc.calls.options import Options, checked_schedule, flag
-from attnc.calls.prepare import prepare
-from attnc.compiled import Compiled, Request, compiled_as, compiled_op
+from attnc.calls.prepare import by_regime, prepare
+from attnc.compiled import Compiled, Request, compiled_as, compiled_exactly, compiled_op
 from attnc.description import Description
 from attnc.errors import InputError, UnsupportedError
 from attnc.execute import Ready
@@ -39,7 +39,8 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     views = views_of(q, k, v, given)
     mods = trace_mods(given, views["q"])
     call = prepare(views, given, mods)
-    return Description(call.op, call.sizes, given._replace(mask=None, out=None), captured=mods)
+    op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
+    return Description(op, call.sizes, given._replace(mask=None, out=None), captured=mods)
 
 
 def read_mlir(path: str | os.PathLike[str]) -> list[Description]:
@@ -202,6 +203,12 @@ class Kernel:
             symbol = f"attnc_{identifier(folder.absolute().name)}"
             compiled = compiled_as(symbol, compiled)
         return files_of(self._description, compiled)
+
+    def _untuned(self, schedule: Schedule) -> Kernel:
+        """Its op with this schedule, whatever the store holds."""
+        assert self._request is not None
+        request = self._request._replace(schedule=schedule)
+        return Kernel(self._description, compiled_exactly(self._description.op, *request), request)
 
     def _ready(self, call: Call) -> Ready:
         compiled = self._compiled

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from attnc.compiled import compiled_exactly
 from attnc.errors import DeviceError, Error, ScheduleError
 from attnc.kernel import Kernel
 from attnc.op.schedule import Schedule
@@ -61,14 +60,12 @@ class Climb:
     def __init__(self, like: Kernel, watch: Callable[[Trial], object] = lambda _: None) -> None:
         """`like` gives the op, the target, the memory limit and the fields that are fixed."""
         assert like._request is not None
-        self._described, self._request, self._watch = like._description, like._request, watch
-        self._op, (self._fixed, self._target, self._limit_bytes) = (
-            like._description.op,
-            like._request,
-        )
+        self._described, self._watch = like._description, watch
+        self._op = like._description.op
+        self._fixed, self._target, self._limit_bytes = like._request
         self._bench = Bench(self._described)
         self._trials: list[Trial] = []
-        self._best = self._default = self._compile(self._fixed)
+        self._best = self._default = like._untuned(self._fixed)
         self._seen = {schedule_of(self._default)}
 
     def run(self, budget_seconds: float, hint: Schedule | None = None) -> Outcome:
@@ -107,12 +104,8 @@ class Climb:
                 self._seen.add(schedule)
                 yield schedule
 
-    def _compile(self, schedule: Schedule) -> Kernel:
-        request = self._request._replace(schedule=schedule)
-        return Kernel(self._described, compiled_exactly(self._op, *request), request)
-
     def _try(self, schedule: Schedule, deadline: float) -> None:
-        rival = self._compile(schedule)
+        rival = self._default._untuned(schedule)
         try:
             passed, text = self._bench.check(rival)
         except (ScheduleError, DeviceError):  # it passes a limit that only the launch knows
