@@ -9,13 +9,16 @@ import pytest
 
 from attnc.checking import Verdict
 from attnc.cli import main
+from attnc.compiled import compiled_op
 from attnc.errors import DeviceError
 from attnc.ir.dtypes import F32
+from attnc.op.schedule import Schedule
 from attnc.study import measure
 from attnc.study.findings import by_problem, findings
 from attnc.study.grid import Problem, Study
 from attnc.study.results import Results, Setting
 from attnc.targets.cpu import host
+from attnc.tuned import Slot, Stored
 from attnc.tuning.bench import Bench
 
 SAMPLE = Path(__file__).with_name("stored") / "format_1" / "results.csv"
@@ -208,3 +211,28 @@ def test_format_1_is_still_read(folder):
     speeds = {(x["tile"], x["fused"], x["static"]): float(x["gflops"]) for x in rows_in(folder)}
     fused, other = (max(speeds[x, y, "false"] for x in ("16", "")) for y in ("true", "false"))
     assert (problem, findings(rows).fusing) == ((64, 32, 256), fused / other)
+
+
+def test_a_second_sweep_keeps_out_of_a_folder_in_use(sweep, folder, timed, no_plots, monkeypatch):
+    add, refusals = Results.add, []
+
+    def add_then_intrude(results, rows):
+        add(results, rows)
+        monkeypatch.setattr(Results, "add", add)
+        refusals.append(sweep())
+
+    monkeypatch.setattr(Results, "add", add_then_intrude)
+    assert sweep()[0] == 0
+    ((status, _, err),) = refusals
+    assert (status, "another sweep" in err, len(rows_in(folder))) == (2, True, 8)
+
+
+def test_auto_is_the_compilers_tile_whatever_was_tuned(sweep, folder, timed, no_plots, monkeypatch):
+    stored = Stored(Schedule(1, 3, 8, 8, 1, fused=False), "")
+    monkeypatch.setattr(
+        Slot, "read", lambda slot: stored if slot._fixed["fused"] is False else None
+    )
+    compiled_op.cache_clear()
+    status = sweep("--keys=24", "--tiles=auto")[0]
+    compiled_op.cache_clear()
+    assert (status, len({row["key_tile"] for row in rows_in(folder)})) == (0, 1)

@@ -22,7 +22,7 @@ from attnc.spelling import ELEMENT_TYPES
 from attnc.study.findings import Findings, by_problem, findings
 from attnc.study.grid import Study
 from attnc.study.measure import described, measure, setting_of
-from attnc.study.results import Results, Row
+from attnc.study.results import Results, Row, claimed
 
 _LARGEST = 1 << 28
 _QUESTIONS = {
@@ -84,8 +84,9 @@ def sweep(
         memory_limit=memory_limit,
     )
     _check(study)
-    if not _run(study, Path(output)):
-        raise typer.Exit(1)
+    with claimed(Path(output)):
+        if not _run(study, Path(output)):
+            raise typer.Exit(1)
 
 
 def _counts(flag: str, text: str, word: str | None = None) -> tuple[Any, ...]:
@@ -118,8 +119,9 @@ def _run(study: Study, folder: Path) -> bool:
     left = {x: [y for y in study.variants if (x, y) not in results.rows] for x in problems}
     left = {problem: variants for problem, variants in left.items() if variants}
     done = len(problems) - len(left)
-    resumed = f"; {done} are already in {results.path}" if done else ""
-    tell(f"{len(problems)} problems, {len(study.variants)} kernels for each{resumed}.")
+    resumed = f"; {done} already in {results.path}" if done else ""
+    counted = f"{len(problems)} problem{'s' * (len(problems) != 1)}"
+    tell(f"{counted}, {len(study.variants)} kernels for each{resumed}.")
     if obstacle:
         tell(f"note: Nothing is timed; these are the resource figures alone. {obstacle}")
     if not (can_draw := importlib.util.find_spec("matplotlib")):

@@ -62,6 +62,7 @@ def measure(study: Study, problem: Problem, variants: Sequence[Variant], timed: 
         schedule = replace(study.schedule, query_tile=variant.tile, fused=variant.fused)
         try:
             kernel = compile(op, study.target, schedule, study.memory_limit, variant.static)
+            kernel = kernel._untuned(schedule) if kernel.report["tuned"] else kernel
             rows[variant] = _with_resources(rows[variant], kernel)
             verdict = bench.check(kernel) if bench else None
         except (ScheduleError, DeviceError) as error:  # either is about this kernel alone

@@ -7,12 +7,14 @@ column means, raise `FORMAT_VERSION` and keep reading the old one.
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import io
 import math
 import os
+import sys
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,6 +72,26 @@ class Row(NamedTuple):
 
 _COLUMNS = ["format_version", *Row._fields, *Setting._fields]
 _TYPES = typing.get_type_hints(Row) | typing.get_type_hints(Setting)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other sweeps out of the folder, where the system has locks. A crash lets go of it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            if sys.platform != "win32":
+                import fcntl
+
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context((folder / FILE_NAME).open("ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder} is in use by another sweep; wait for it, or give -o another folder."
+            ) from None
+        except (OSError, ValueError):
+            pass  # if the file cannot be written at all, `Results` says so
+        yield
 
 
 class Results:
