@@ -125,6 +125,16 @@ def test_masks_with_skipped_tiles_hidden_nan_and_rows_of_huge_negatives(rng, tar
     assert not out[:, 3].any()
 
 
+def test_a_mod_may_scale_minus_infinity_where_a_number_stands_in_for_it(rng):
+    def mod(score, b, h, p, key):
+        bias = np.where(key < p, 0, -np.inf)
+        return np.where(h == 0, (score + bias) / 2, score - (bias + bias + bias + bias) * -8)
+
+    q, k, v = qkv(rng, 20, 30, batch=())
+    out, _ = check(q, k, v, run=emulated("vulkan"), score_mod=mod, return_lse=True)
+    assert not out[:, 0].any()
+
+
 def test_hidden_tiles_are_not_multiplied(rng):
     q, k, v = qkv(rng, 64, 512, batch=(), heads=1, dtype="f16")
     reads = []

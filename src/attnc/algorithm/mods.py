@@ -150,6 +150,8 @@ def _term(problem: Problem, term: Term, inputs: list[_Ranged], floats: DType) ->
             return _Ranged(_float_divmod(*values)[term.name == "mod"])
     if values[-1].dtype.is_integer:
         return _integer(term.name, inputs)
+    if term.name in ("add", "sub", "mul", "div") and dtype.is_float:
+        return _Ranged(current().apply(term.name, *values, meets_infinity=True))
     return _Ranged(current().apply(term.name, *values))
 
 

@@ -2,7 +2,8 @@
 
 Where arithmetic may not meet infinity, a huge finite number stands in for it. Loads and constants
 put it in, and stores take it out again, by their bits. Other numbers are kept far enough below it
-that adding two, or changing the base of an exponent, stays finite too.
+that adding two, or changing the base of an exponent, stays finite too. A mod may do anything to
+it, so there each result is put back to the stand-in.
 """
 
 from __future__ import annotations
@@ -83,6 +84,8 @@ def apply(op: Op, operands: Sequence[Value], target: Gpu) -> Value:
             return cast(x, op.operands[0].dtype, result, target)
         case "bitcast":
             return x.bits_as(in_registers(result, target))
+        case name if op.attrs.get("meets_infinity") and not target.is_ieee:
+            return _with_stand_ins(name, *operands)
         case "div" if not target.is_ieee:  # what comes of dividing by zero is selected away
             return x / where(operands[1].eq(0), 1, operands[1])
         case "floordiv" | "mod" if result is INDEX and not op.attrs:
@@ -108,6 +111,20 @@ def without_infinities(prelude: Block) -> Block:
         return changed
 
     return replace(prelude, ops=tuple(map(finite, prelude.ops)))
+
+
+def _with_stand_ins(name: str, a: Value, b: Value) -> Value:
+    """Infinity stays infinite through a sum, a product or a quotient."""
+    if name in ("add", "sub"):
+        return ops.clamp(current().apply(name, a, b), -_STAND_IN, _STAND_IN)
+    if name == "mul":
+        is_infinite = ops.maximum(abs(a), abs(b)) >= _STAND_IN
+        finite = where(is_infinite, 0, a) * b
+    else:
+        is_infinite = (abs(a) >= _STAND_IN) | b.eq(0)
+        finite = a / where(is_infinite, 1, b)
+    infinity = where((a < 0) ^ (b < 0), ops.const(-_STAND_IN, F32), _STAND_IN)
+    return where(is_infinite, infinity, finite)
 
 
 def _narrow_index(x: Value) -> Value:
