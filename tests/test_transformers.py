@@ -133,6 +133,20 @@ def attend(*inputs, causal=True, **keywords):
     return out.transpose(1, 2)
 
 
+@torch.no_grad()
+def test_a_layer_with_neither_a_mask_nor_is_causal_sees_every_key():
+    from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
+
+    attnc.transformers.register()
+    config = transformers.MllamaTextConfig(
+        hidden_size=64, num_attention_heads=4, num_key_value_heads=2
+    )
+    layer, results = MllamaTextCrossAttention(config, 0).eval(), []
+    for config._attn_implementation in ("attnc", "eager"):
+        results.append(layer(*tensors((2, 20, 64), (2, 29, 64)))[0])
+    assert_close(*results)
+
+
 def test_a_mask_that_the_model_changes_counts_as_changed():
     q, k, v = tensors((2, 4, 20, 16), (2, 2, 20, 16), (2, 2, 20, 16))
     mask, visible = make_mask(2, 20, 20), torch.ones(20, 20, dtype=torch.bool).tril()

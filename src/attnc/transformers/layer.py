@@ -42,7 +42,8 @@ def attention_forward(
     refuse_unread(module, others, masked=attention_mask is not None)
     queries, keys = query.shape[2], key.shape[2]
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        # A layer that says nothing, such as Mllama's cross attention, sees every key, as in eager.
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask, band = None, _implied_band(causal, sliding_window, queries, keys)
     else:
         mask, band = _read(attention_mask, queries, keys)
