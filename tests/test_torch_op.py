@@ -3,8 +3,11 @@
 import pytest
 import torch
 from support.in_torch import assert_close, gradients_of, one_thread, our_kernels, tensors  # noqa: F401
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from attnc.torch import patch
+import attnc
+from attnc.torch import flex_attention, patch
 from attnc.torch import scaled_dot_product_attention as sdpa
 
 TORCH_SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -87,3 +90,51 @@ def test_compiles_to_one_graph_for_every_length():
         assert kernels.count == 2
         assert_close(out, block(x))
         assert_close(found, gradients_of(block(x), x))
+
+
+def test_a_learned_scale_is_refused_in_a_compiled_call_too():
+    q, scale = tensors((2, 4, 20, 16), (), grad=True)
+    torch.compiler.reset()
+    with pytest.raises(attnc.UnsupportedError, match="scale requires a gradient"):
+        torch.compile(lambda x: sdpa(x, x, x, scale=scale), backend="eager")(q)
+
+
+def test_other_calls_end_a_compiled_graph_once():
+    def block(x):
+        out, lse = attnc.attention(x * 2, x, x, return_lse=True)
+        return attnc.merge([out], [lse])[0] + 1
+
+    (x,), graphs = tensors((2, 4, 20, 16), grad=True), []
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    out = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert len(graphs) == 2
+    assert torch._dynamo.utils.counters["frames"]["total"] < 20  # none of the compiler's own
+    expected = TORCH_SDPA(x * 2, x, x) + 1
+    assert_close((out, gradients_of(out, x)), (expected, gradients_of(expected, x)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: torch.jit.trace(f, x, check_trace=False),
+    ],
+    ids=["make_fx", "jit"],
+)
+def test_a_tracer_gets_the_operator_or_an_error(trace):
+    q, other, k = tensors(*[(2, 4, 20, 16)] * 3)
+    assert_close(trace(lambda x: sdpa(x, k, k), q)(other), TORCH_SDPA(other, k, k))
+    attnc.attention(q, k, k)  # so that it is remembered
+    with pytest.raises(attnc.UnsupportedError, match="part of a graph"):
+        trace(lambda x: attnc.attention(x, k, k), q)
+    with pytest.raises(attnc.UnsupportedError, match="part of a graph"):
+        trace(lambda x: flex_attention(x, k, k), q)
+
+
+def test_no_kernel_writes_into_a_fake_result():
+    (q,) = tensors((2, 4, 20, 16))
+    attnc.attention(q, q, q)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(attnc.UnsupportedError):
+        attnc.attention(q, q, q)

@@ -16,6 +16,7 @@ from attnc.gradients import forget_passes
 from attnc.op.arrays import wants_gradient
 from attnc.op.reference import reference_results
 from attnc.op.schedule import Schedule
+from attnc.op.tracers import ends_the_graph
 
 _MOST_REMEMBERED = 128
 _recent: dict[Hashable, Ready] = {}
@@ -119,6 +120,7 @@ def _require(**arrays: Any) -> None:
             raise InputError(f"{name} is None; pass an array of integers.")
 
 
+@ends_the_graph
 def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
     key, addresses = identify(q, k, v, options)
     if ready := _recent.get(key):

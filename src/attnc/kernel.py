@@ -26,6 +26,7 @@ from attnc.headroom import check_scores_fit
 from attnc.op.arrays import fingerprint, is_torch
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
+from attnc.op.tracers import ends_the_graph
 from attnc.targets import find_target
 from attnc.targets.cpu import Cpu
 from attnc.targets.gpu import Gpu
@@ -164,6 +165,7 @@ class Kernel:
             "notes": [*described.notes, *report["notes"]],
         }
 
+    @ends_the_graph
     def __call__(self, *arguments: Any, **run_time: Any) -> Any:
         """Takes `q, k, v, mask=None`, or for an op from MLIR the arguments in its report.
 

@@ -24,9 +24,11 @@ from attnc.op.arrays import (
     wants_gradient,
 )
 from attnc.op.places import Place, where
+from attnc.op.tracers import ends_the_graph
 from attnc.runtime.launch import Launch
 
 
+@ends_the_graph
 def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     """Join results over disjoint sets of keys into the `(out, lse)` of all those keys.
 

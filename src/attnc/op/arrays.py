@@ -15,6 +15,7 @@ from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.dlpack import unpack_dlpack
 from attnc.op.places import Place, place_of_tensor
+from attnc.op.tracers import refuse_recording
 
 LISTS = (list, tuple, range)
 _known_types: dict[Any, DType] = {}
@@ -125,6 +126,7 @@ def from_list(name: str, value: Any) -> NDArray[Any]:
 
 
 def _torch_view(name: str, tensor: Any) -> View:
+    refuse_recording(name)
     place = place_of_tensor(name, tensor)
     if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise UnsupportedError(
@@ -170,8 +172,8 @@ def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
     torch = sys.modules.get("torch")
     if torch is None or type(array) is not torch.Tensor:
         return None
-    if torch.autograd.forward_ad._current_level >= 0:  # it may have a tangent
-        return None
+    if torch.autograd.forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
+        return None  # it may have a tangent, or be traced
     try:
         facts = (
             array.shape,

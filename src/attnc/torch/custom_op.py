@@ -19,8 +19,10 @@ from attnc import gradients
 from attnc.api import attention
 from attnc.calls.options import real
 from attnc.errors import InputError, UnsupportedError
+from attnc.op.tracers import ends_the_graph
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_real = ends_the_graph(real)  # which refuses a tensor that requires a gradient
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? seed, float dropout, "
     "float? scale, SymInt? left, SymInt? right, SymInt q_offset, float? softcap, str? order"
@@ -71,7 +73,8 @@ def attend(
     if dropout is None or isinstance(dropout, str) or not 0 <= dropout <= 1:
         raise InputError(f"The probability of dropout is {dropout!r}; give one from 0 to 1.")
     if scale is not None and type(scale) is not float:
-        scale = float(scale) if torch.compiler.is_compiling() else real("scale", scale)
+        is_symbol = torch.compiler.is_compiling() and not isinstance(scale, Tensor)
+        scale = float(scale) if is_symbol else _real("scale", scale)
     settings = scale, left, right, q_offset, softcap, order
     tensors = q, k, v, mask, sinks
     if not (dropout or needs_lse or _watched(tensors)):
