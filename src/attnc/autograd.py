@@ -41,7 +41,7 @@ def attend(q: Any, k: Any, v: Any, options: Options, dropout: Dropout | None = N
         mods = traced._replace(tables=())
     others = options._replace(mask=None, score_mod=None, mask_mod=None)
     others = others if inputs.sinks is None else others._replace(sinks=None)
-    request = Request(Options(*map(_frozen, Options._fields, others)), dropout, mods)
+    request = Request(Options(*map(frozen, Options._fields, others)), dropout, mods)
     out, lse = _Attention.apply(request, *inputs, *tables)
     return (out, lse) if flag("return_lse", options.return_lse) else out
 
@@ -75,10 +75,10 @@ def as_tensor(name: str, array: Any) -> Any:
     return values.to(str(view.place or "cpu")).expand(view.shape)
 
 
-def _frozen(name: str, value: Any) -> Any:
+def frozen(name: str, value: Any) -> Any:
     """The caller may change lengths and the like in place before the backward pass."""
     if type(value) in (tuple, list):
-        return type(value)(_frozen(name, part) for part in value)
+        return type(value)(frozen(name, part) for part in value)
     if is_torch(value):
         return view_of(name, value).owner.clone()
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -21,6 +21,8 @@ def main(rank, size, store_path):
     compare(lengths)
     compare(lengths, causal=True)
     compare([0, 70] if size == 2 else [40, 0, 30], causal=True)
+    if size == 2:
+        compare_huge_scores(rank, lengths)
     if size == 3:
         compare_options(lengths)
         compare_narrow(rank, lengths)
@@ -50,22 +52,38 @@ def compare_options(lengths):
     visible = (key >= row - 25) & (key < valid[:, None, None, None]) & (key % 7 != 3)
 
     def ours(q, k, v, mask, sinks):
-        slope = 0.02
+        slope, window = 0.02, [25, None]
         result = context_parallel_attention(
             *(q, k, v),
             mask=mask,
             sinks=sinks,
-            window=(25, None),
+            window=window,
             kv_lengths=valid,
             mask_mod=lambda b, h, p, key: key % 7 != 3,
             score_mod=lambda score, b, h, p, key: score * (1 + slope * p),
             return_lse=True,
         )
-        slope = math.nan  # the backward pass must use what the forward pass saw
+        slope, window[0] = math.nan, 3  # the backward pass must use what the forward pass saw
         return result
 
     def exact(q, k, v, mask, sinks):
         return formula(q, k, v, visible, lambda x: x * (1 + 0.02 * row) + mask, sinks.double())
+
+    agree(lengths, None, ours, exact)
+
+
+def compare_huge_scores(rank, lengths):
+    """Rows whose lse is too large to tell how many keys a slice has."""
+    bias, hidden = torch.zeros(2, 1, 70, 70), torch.ones(70, 70, dtype=torch.bool).triu(1)
+    bias[0, :, ::3], bias[1, :, 50:60], bias[1, :, 60] = torch.finfo().min, -1e30, -math.inf
+
+    def ours(q, k, v, *_):
+        mask = bias.split(lengths, 2)[rank]
+        return (context_parallel_attention(q, k, v, mask=mask, causal=True),)
+
+    def exact(q, k, v, *_):
+        visible = ~hidden & (bias > -math.inf)
+        return formula(q, k, v, visible, lambda x: x + bias)[:1]
 
     agree(lengths, None, ours, exact)
 

@@ -27,7 +27,7 @@ from attnc.ir.nodes import Tensor, Value
 from attnc.op.attention_op import TOKEN
 from attnc.op.schedule import Tiling
 
-_LARGEST_TRUSTED_LSE = 128  # its rounding moves a weight by up to 32 units in the last place
+LARGEST_TRUSTED_LSE = 128  # its rounding moves a weight by up to 32 units in the last place
 
 
 class Terms(NamedTuple):
@@ -96,7 +96,7 @@ class RowTerms:
     def _prepare(self, entry: Entry, rows: Run) -> None:
         lse = ops.broadcast(entry.load("lse", rows.at), (rows.axis,))
         is_empty, zeros = lse.eq(-inf), ops.full((rows.axis,), 0, lse.dtype)
-        is_huge = (abs(lse) > _LARGEST_TRUSTED_LSE) & (abs(lse) < inf)
+        is_huge = (abs(lse) > LARGEST_TRUSTED_LSE) & (abs(lse) < inf)
 
         def recount() -> Sequence[Value]:
             peak, total, _ = self._recount(entry, rows)

@@ -15,8 +15,8 @@ from torch import Tensor
 from attnc import gradients
 from attnc.autograd import once
 from attnc.errors import UnsupportedError
-from attnc.merging import merge
 from attnc.torch.ring_slices import Slices
+from attnc.torch.ring_total import Total
 from attnc.torch.ring_transport import Ring
 from attnc.torch.tensors import untraced
 
@@ -45,22 +45,21 @@ class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, ring: Ring, slices: Slices, *inputs: Any) -> tuple[Tensor, Tensor]:
         q, k, v, mask, sinks = inputs
-        out: Any = None
-        lse: Any = None
+        total = Total()
         for origin, (keys, values) in ring.circulate((k, v), slices.lengths):
-            part, part_lse = gradients.forward(q, keys, values, **slices.options_for(origin))
-            dtype, part = part.dtype, part.to(part_lse.dtype)  # the running result is kept wide
-            out, lse = (part, part_lse) if out is None else merge([out, part], [lse, part_lse])
-        out = out.to(dtype)
+            total.add(q, keys, values, slices.options_for(origin))
+        out, lse = total.out.to(total.dtype), total.lse
         if any(ctx.needs_input_grad):
-            ctx.ring, ctx.slices = ring, slices
-            watched = [x for x in (sinks, *slices.hold_tables()) if isinstance(x, Tensor)]
+            ctx.ring, ctx.slices, ctx.correction = ring, slices, total.correction()
+            watched = [x for x in (sinks, *slices.hold()) if isinstance(x, Tensor)]
             ctx.save_for_backward(q, k, v, mask, out, lse, *watched)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         needs, (q, k, v, mask, out, lse, *_) = ctx.needs_input_grad[2:], ctx.saved_tensors
+        if ctx.correction is not None:  # every gradient is linear in the weights, and in these
+            d_out, d_lse = d_out * ctx.correction[..., None], d_lse * ctx.correction
         known = q, k, v, mask if needs[3] else None, out, lse, d_out, d_lse
         found = once(lambda: _gradients(ctx.ring, ctx.slices, *known), *known)
         return None, None, *(x if needed else None for x, needed in zip(found, needs, strict=True))

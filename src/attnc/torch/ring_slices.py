@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from attnc.autograd import as_tensor
+from attnc.autograd import as_tensor, frozen
 from attnc.calls.bind import Mods, trace_mods, views_of
 from attnc.calls.options import Options, integers
 from attnc.calls.prepare import prepare
@@ -53,8 +53,12 @@ class Slices:
         self._first_query, self._mods = sum(queries[: ring.rank]), Mods()
         _agreed(ring, lambda: self._check(q, k, v, sum(queries)))
 
-    def hold_tables(self) -> list[Tensor]:
-        """The arrays that mods index, as tensors that autograd can watch for changes."""
+    def hold(self) -> list[Tensor]:
+        """Keep the options as they are now. Gives the mods' arrays, for autograd to watch."""
+        self._options = {
+            name: x if name in ("mask", "sinks") and isinstance(x, Tensor) else frozen(name, x)
+            for name, x in self._options.items()
+        }
         tensors = [as_tensor("a table", view.owner) for view in self._mods.tables]
         self._mods = self._mods._replace(tables=tuple(view_of("a table", x) for x in tensors))
         return tensors
