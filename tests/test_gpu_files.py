@@ -122,6 +122,17 @@ def test_format_1_still_loads_and_runs(rng, monkeypatch):
     assert json.loads(written) == json.loads((VERSION_1 / "manifest.json").read_bytes())
 
 
+@pytest.mark.parametrize("kind", ["hsaco", "wgsl"])
+def test_format_1_of_the_other_gpus_still_loads(rng, kind):
+    folder = VERSION_1.with_name(f"format_1_{kind}")
+    written = saved.files_of(*saved.read(folder))["manifest.json"]
+    assert json.loads(written) == json.loads((folder / "manifest.json").read_bytes())
+    if kind == "wgsl":
+        adapter()
+        arrays = qkv(rng, 21, 33, batch=(), d=8, dtype="f16")
+        assert_accurate(attnc.load(folder)(*arrays), *arrays, causal=True, q_offset="end")
+
+
 def test_the_manifest_is_all_that_another_host_needs(rng):
     """The steps of docs/saved-kernels.md."""
     manifest = json.loads((VERSION_1 / "manifest.json").read_bytes())

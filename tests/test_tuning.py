@@ -22,6 +22,7 @@ from attnc import api, tuned
 from attnc.checking import Verdict
 from attnc.cli import main
 from attnc.compiled import compiled_op
+from attnc.targets import find_target
 from attnc.targets.cpu import host
 from attnc.tuning.bench import Bench
 from attnc.tuning.climb import Climb
@@ -302,6 +303,34 @@ def test_format_1_is_still_read(arrays, store, monkeypatch):
     shutil.copytree(SAMPLES / "tuned", store)
     assert key_tile(attnc.describe(*arrays)) == 16
     assert key_tile(attnc.describe(*arrays, mask=np.ones(300, bool), softcap=9.0)) == 8
+    # Its key_splits was not measured, so the parts must still adapt to the lengths.
+    op = attnc.describe(*arrays)
+    adaptive = attnc.compile(op, schedule=attnc.Schedule(key_tile=16))
+    assert attnc.compile(op)._compiled.code == adaptive._compiled.code
+
+
+def sampled_slots(rng):
+    """Between them, their requests have every kind of field that goes into a file's name."""
+    (q, k, v), documents = qkv(rng, 40, 90, d=8, group=2), attnc.table(np.arange(90) // 7)
+    *pages, table = paginate(rng, k, v, [90, 41], 16)
+    mods = {
+        "score_mod": lambda score, b, h, p, key: score - (p - key) * (h + 1) / 256,
+        "mask_mod": lambda b, h, p, key: documents[p] == documents[key],
+    }
+    plain, gpu = attnc.describe(q, k, transposed(v)), find_target("gfx942")
+    return [
+        slot_of(attnc.describe(q, k, v, causal=True, q_offset="end", **mods)),
+        slot_of(attnc.describe(q, *pages, page_table=table, kv_lengths=[90, 41])),
+        slot_of(plain.with_static_lengths()),
+        tuned.Slot(plain.op, attnc.Schedule(query_tile=32, subgroups=(2, 1, 1)), gpu, 32768),
+    ]
+
+
+def test_every_kind_of_request_still_finds_its_file_in_format_1(rng, store, monkeypatch):
+    monkeypatch.setattr(tuned, "processor", lambda: "x86_64 znver3, 256-bit vectors")
+    shutil.copytree(SAMPLES / "tuned", store)
+    found = [slot.read().schedule for slot in sampled_slots(rng)]
+    assert [(x.key_tile, x.subgroups) for x in found] == [*[(24, None)] * 3, (32, (2, 1, 1))]
 
 
 @pytest.mark.parametrize(
