@@ -185,7 +185,8 @@ def _check_needs(adapter: Adapter, code: str, bindings: int) -> None:
     ]
     if faults:
         raise DeviceError(
-            f"The kernel needs {faults[0]}; compile it on this machine, within those limits."
+            f"The kernel needs {faults[0]}; compile it on this machine, with no memory_limit "
+            "above the adapter's."
         )
 
 
