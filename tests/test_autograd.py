@@ -70,11 +70,16 @@ FUNCTIONS = {
         + (1 + s * s).log() + (2 + s * s).log2() + s.relu().sqrt()
         + s.sin() + s.cos() + (s / 9).expm1() + (s * s).log1p()
     ),
+    "ties": lambda s, key: (
+        s.clamp(-1, 1) + (s - 2).relu() + s.fmin(s * s) + torch.nn.functional.softplus(s + 3)
+    ),
     "flat": lambda s, key: key / 7 + 0 * s.sign(),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["powers", *map(thorough, ["arithmetic", "elementary", "flat"])])
+@pytest.mark.parametrize(
+    "name", ["powers", *map(thorough, ["arithmetic", "elementary", "ties", "flat"])]
+)
 def test_derivatives_of_functions(name):
     """Whole numbers are among the scores, since powers treat those apart."""
     q, k, v = leaves((1, 6, 1), (1, 9, 1), (1, 9, 2), dtype=torch.float64)

@@ -81,6 +81,22 @@ def _steered(value: Traced, guide: Traced) -> Traced:
     return value.trace.add("steer", "float", [value, guide]) if value.kind == "float" else value
 
 
+def _favouring_first(pick: Function) -> Function:
+    """`maximum` or `minimum`, but at a tie the first operand has all of the derivative."""
+
+    def apply(a: Any, b: Any) -> Traced:
+        x, y = _alike(trace_of(a, b), (a, b))
+        value = pick(x, y)
+        if all(term.name != "score" for term in x.trace.formula(value)):
+            return value
+        return _steered(value, where(eq(value, x), x, y))
+
+    return apply
+
+
+_at_least, _at_most = _favouring_first(maximum), _favouring_first(minimum)
+
+
 def floor(x: Traced) -> Traced:
     return _floor(x) if x.kind == "float" else x
 
@@ -153,8 +169,8 @@ def clamp(x: Any, min: Any = None, max: Any = None, **numpy_names: Any) -> Trace
     if numpy_names:
         raise Untraceable(f"`clamp` cannot be traced with {', '.join(numpy_names)}; leave it out")
     trace = trace_of(x, low, high)
-    raised = trace.lift(x) if low is None else maximum(trace.lift(x), low)
-    return raised if high is None else minimum(raised, high)
+    raised = trace.lift(x) if low is None else _at_least(trace.lift(x), low)
+    return raised if high is None else _at_most(raised, high)
 
 
 def log1p(x: Traced) -> Traced:
@@ -260,7 +276,7 @@ def _reciprocal(x: Traced) -> Traced:
 
 
 def _relu(x: Traced, inplace: bool = False) -> Traced:
-    return maximum(x, x.trace.const(0))
+    return _at_least(x.trace.const(0), x)
 
 
 _OPERATORS: dict[str, Function] = {
@@ -293,7 +309,7 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "min minimum": minimum,
     "max maximum": maximum,
     "clamp clip clamp_min": clamp,
-    "clamp_max": lambda x, max: minimum(x, max),
+    "clamp_max": lambda x, max: _at_most(x, max),
     "relu": _relu,
     "lt less": lt,
     "le less_equal": le,
@@ -334,10 +350,10 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "float_power": _on_floats(power),
     "signbit": _signbit,
     "copysign": _on_floats(_copysign),
-    "fmin": _past_nan(minimum),
-    "fmax": _past_nan(maximum),
+    "fmin": _past_nan(_at_most),
+    "fmax": _past_nan(_at_least),
     "sigmoid special_expit": lambda x: _reciprocal(add(exp(neg(x)), x.trace.const(1.0))),
-    "softplus": lambda x: add(_relu(x), log1p(exp(neg(absolute(x))))),
+    "softplus": lambda x: add(maximum(x, x.trace.const(0)), log1p(exp(neg(absolute(x))))),
     "sqrt": sqrt,
     "rsqrt": lambda x: _reciprocal(sqrt(x)),
     "reciprocal": _reciprocal,
