@@ -164,6 +164,16 @@ def test_hidden_keys_and_empty_rows_have_zero_gradients_whatever_they_hold(rng, 
     assert not (found.q[:, :, 7].any() or found.k[:, :, 11].any() or found.v[:, :, 11].any())
 
 
+def test_a_row_that_sees_only_its_sink_may_hold_nan(rng):
+    q, k, v = qkv(rng, 40, 50)
+    options = {"mask": np.tri(40, 50, -3, dtype=bool), "sinks": normal(rng, q.shape[1:2])}
+    d_out = normal(rng, q.shape)
+    expected = exact(q, k, v, d_out, **options)
+    q[:, :, 1] = np.nan
+    found = gradients.backward(q, k, v, *gradients.forward(q, k, v, **options), d_out, **options)
+    assert_near(found._asdict(), expected, np.float32)
+
+
 def test_a_nan_that_a_row_sees_reaches_its_gradient(rng):
     q, k, v = qkv(rng, 40, 50)
     k[0, 0, 3, 0] = np.nan

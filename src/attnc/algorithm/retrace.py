@@ -66,8 +66,12 @@ class Retracer(Scorer):
         key = (name, run.axis, dims.axis)
         if key not in self._factors:
             if self._hides and self.tiling.guards_values and not self.owns_rows:
-                is_empty = self._terms_of(run).shift.eq(inf)
-                self._factors[key] = ops.where(is_empty, 0, self._stream(name, run, dims))
+                shift, vectors = self._terms_of(run).shift, self._stream(name, run, dims)
+                unused = shift.eq(inf)
+                # A sink gives an empty row an lse. But a NaN that met a key would have spoiled it.
+                if name == "q" and "d_sinks" in self._op.results:
+                    unused |= vectors.ne(vectors) & shift.eq(shift)
+                self._factors[key] = ops.where(unused, 0, vectors)
             else:
                 self._factors[key] = super().factor(name, run, dims)
         return self._factors[key].named(name)
