@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from attnc.calls.options import Options
-from attnc.op.arrays import fingerprint, is_gpu_tensor, is_torch, view_of, wants_gradient
+from attnc.op.arrays import fingerprints, is_gpu_tensor, is_torch, view_of, wants_gradient
 from attnc.op.call import Call
 from attnc.op.schedule import Schedule
 
@@ -41,25 +41,24 @@ class _Converted(int):
 
 def identify(q: Any, k: Any, v: Any, options: Options) -> tuple[Hashable, list[tuple[str, int]]]:
     """All that the checks depend on, and the addresses. The key is None if that cannot be said."""
-    first, second, third = fingerprint(q), fingerprint(k), fingerprint(v)
-    if first is None or second is None or third is None:
+    mask = options.mask
+    found = fingerprints(q, k, v) if mask is None else fingerprints(q, k, v, mask)
+    if found is None:
         return None, []
-    addresses = [("q", first[1]), ("k", second[1]), ("v", third[1])]
+    facts, at = found
+    addresses = [("q", at[0]), ("k", at[1]), ("v", at[2])]
     if all(map(operator.is_, options, _DEFAULTS)):
-        return (first[0], second[0], third[0]), addresses
+        return facts, addresses
     settings: tuple[Hashable, ...] = options
-    types, mask = tuple(map(type, options)), None  # since 1, 1.0 and True are equal
+    types = tuple(map(type, options))  # since 1, 1.0 and True are equal
     if not _PLAIN.issuperset(types):
         settings = tuple(map(_contents, Options._fields, options))
         if _UNKNOWN in settings:
             return None, []
         addresses += _resident(options)
-    if options.mask is not None:
-        if (found := fingerprint(options.mask)) is None:
-            return None, []
-        mask = found[0]
-        addresses.append(("mask", found[1]))
-    return (first[0], second[0], third[0], mask, settings, types), addresses
+    if mask is not None:
+        addresses.append(("mask", at[3]))
+    return (facts, settings, types), addresses
 
 
 def steady_settings(options: Options) -> Hashable:

@@ -165,29 +165,40 @@ def _address(array: NDArray[Any]) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
-def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
-    """Quickly: all that `view_of` looks at but the address, and the address. None if unsure."""
-    if type(array) is np.ndarray:
-        return (array.shape, array.strides, array.dtype), _address(array)
-    torch = sys.modules.get("torch")
-    if torch is None or type(array) is not torch.Tensor:
-        return None
-    if torch.autograd.forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
-        return None  # it may have a tangent, or be traced
+def fingerprints(*arrays: Any) -> tuple[tuple[Any, ...], list[int]] | None:
+    """Quickly: all that `view_of` looks at but the addresses, and those. None if unsure."""
+    facts: tuple[Any, ...] = ()
+    addresses, tensor, torch = [], None, sys.modules.get("torch")
+    # Otherwise a tensor may have a tangent, or be traced.
+    if torch and torch.autograd.forward_ad._current_level < 0:
+        tensor = None if torch._C._len_torch_dispatch_stack() else torch.Tensor
     try:
-        facts = (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.untyped_storage().nbytes(),
-            array.storage_offset(),
-            array.is_cpu or array.device,
-            array.requires_grad and torch.is_grad_enabled(),
-            array.is_neg(),
-        )
-        return (facts, address) if (address := array.data_ptr()) else None
+        for array in arrays:
+            if type(array) is tensor and (address := array.data_ptr()):
+                facts += (
+                    array.shape,
+                    array.stride(),
+                    array.dtype,
+                    array.untyped_storage().nbytes(),
+                    array.storage_offset(),
+                    array.is_cpu or array.device,
+                    array.requires_grad and sys.modules["torch"].is_grad_enabled(),
+                    array.is_neg(),
+                )
+            elif type(array) is np.ndarray:
+                address = _address(array)
+                facts += ((array.shape, array.strides, array.dtype),)
+            else:
+                return None
+            addresses.append(address)
     except (RuntimeError, TypeError):
         return None
+    return facts, addresses
+
+
+def fingerprint(array: Any) -> tuple[tuple[Any, ...], int] | None:
+    found = fingerprints(array)
+    return found and (found[0], found[1][0])
 
 
 def allocator(
