@@ -39,13 +39,13 @@ def _seconds(call):
 
 
 def _trial(call):
-    """Seconds per call at best, from a few calls."""
+    """Seconds per call, from a few calls."""
     samples = [_seconds(call)]
     while sum(samples) < _LONG_TRIAL_SECONDS / 3 or len(samples) < 2:
         if samples[0] > _LONG_TRIAL_SECONDS:
             break
         samples.append(_seconds(call))
-    return min(samples)
+    return statistics.median_low(samples)
 
 
 def _fastest_op(ops, expected, allowed, problems):

@@ -10,7 +10,7 @@ _SHORT = {"MultiHeadAttention": "MHA", "GroupQueryAttention": "GQA", "Attention"
 
 def over_fastest(row):
     """The speed-up over whichever peer was fastest, or None."""
-    return min((peer["ratio"] for peer in row["peers"].values()), default=None)
+    return min((peer["ratio"] for peer in row["peers"].values() if peer["in_turns"]), default=None)
 
 
 def over_torch(row):
