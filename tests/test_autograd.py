@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from support.differentiate import assert_near, exact, formula, thorough
+from support.differentiate import assert_near, exact, formula
+from support.marks import thorough
 from torch.autograd import forward_ad, gradcheck
 from torch.utils.checkpoint import checkpoint
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import assert_same_bits, normal, qkv
-from support.differentiate import assert_near, both_passes, check_gradients, exact, thorough
+from support.differentiate import assert_near, both_passes, check_gradients, exact
+from support.marks import first, thorough
 from support.random_calls import random_calls
 from test_skipping import SMALL_TILES, SPARSE
 
@@ -26,7 +27,7 @@ SCHEDULES = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize("seed", [0, *map(thorough, range(1, 5))])
+@pytest.mark.parametrize("seed", first(1, range(5)))
 def test_random_calls(seed):
     for q, k, v, options in random_calls(seed, 3, longest=200):
         schedule = options.pop("schedule")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.arrays import assert_same_bits, normal, pack, paginate, qkv
+from support.marks import first
 
 import attnc
 
@@ -30,7 +31,7 @@ def on_threads(call):
         yield call()
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", first(2, OPTIONS))
 @pytest.mark.parametrize(("queries", "keys"), SIZES)
 def test_threads_and_batch(rng, queries, keys, name):
     q, k, v = qkv(rng, queries, keys, batch=(9,), heads=1, group=2)

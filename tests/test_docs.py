@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.marks import thorough
 
 import attnc
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/recipes.md"])
+@pytest.mark.parametrize("page", ["README.md", thorough("docs/recipes.md")])
 def test_examples_match_the_reference(page, monkeypatch):
     attention, checked = attnc.attention, []
 

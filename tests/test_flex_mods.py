@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.accuracy import check, plain
 from support.arrays import as_torch, qkv
+from support.marks import first
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import attnc
@@ -154,12 +155,12 @@ def tensors(rng, queries, **sizes):
     return map(as_torch, qkv(rng, queries, LENGTH, heads=2, group=2, **sizes))
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", first(6, MASKS))
 def test_mask_mod(rng, name):
     check(*tensors(rng, LENGTH), mask_mod=MASKS[name], oracle=plain)
 
 
-@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("name", first(5, SCORES))
 def test_score_mod(rng, name):
     check(*tensors(rng, LENGTH), score_mod=SCORES[name], oracle=plain)
 

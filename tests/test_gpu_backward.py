@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import normal, qkv
-from support.differentiate import check_gradients, thorough
+from support.differentiate import check_gradients
+from support.marks import thorough
 from test_backward import check_packed
 from test_dropout import check_dropout
 

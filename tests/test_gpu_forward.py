@@ -8,6 +8,7 @@ import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, pack, paginate, qkv, transposed
 from support.gpus import ALL, DISTINCT, Lowered
+from support.marks import first
 from support.random_calls import pick, random_calls
 from support.running import emulated
 from test_paged_and_varlen import EVERYTHING, assert_sequences
@@ -25,18 +26,14 @@ thorough = pytest.mark.thorough
 FAMILIES = ["gfx942", "gfx1100", "sm_80", "vulkan"]
 
 
-def seeds(quick, all_of_them):
-    return [*range(quick), *(pytest.param(x, marks=thorough) for x in range(quick, all_of_them))]
-
-
-@pytest.mark.parametrize(("target", "dtype"), list(zip(ALL, itertools.cycle(["f16", "bf16"]))))
+@pytest.mark.parametrize(("target", "dtype"), first(6, zip(ALL, itertools.cycle(["f16", "bf16"]))))
 def test_ragged_sizes_with_every_option(rng, target, dtype):
     q, k, v = qkv(rng, 37, 150, group=2, d=40, dv=72, dtype=dtype)
     options = EVERYTHING | {"q_offset": "end", "kv_lengths": [150, 61], "return_lse": True}
     check(q, k, v, run=emulated(ALL[target]), oracle=plain, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(14, 49))
+@pytest.mark.parametrize("seed", first(7, range(49)))
 def test_random_calls(seed):
     run = emulated(ALL[DISTINCT[seed % len(DISTINCT)]])
     calls = (list(random_calls(seed + 1000 * n, 2, longest=130)) for n in itertools.count())
@@ -44,7 +41,7 @@ def test_random_calls(seed):
         check(q, k, v, run=run, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 24))
+@pytest.mark.parametrize("seed", first(3, range(24)))
 def test_random_masks(seed):
     schedules = [None, attnc.Schedule(query_tile=16, key_tile=16)]
     check_random_mask(seed, emulated(("gfx942", "gfx1100", "sm_80")[seed % 3]), schedules, 70)

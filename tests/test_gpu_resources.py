@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.arrays import TYPES
 from support.gpus import ALL, Lowered
+from support.marks import first
 
 import attnc
 from attnc.emit import hsaco, ptxas
@@ -60,7 +61,7 @@ def test_at_the_limit_of_the_chip_nothing_spills(target, d, dtype, queries):
     assert -(-d // lowered.tiling.value_tile) <= -(-d // 128)
 
 
-@pytest.mark.parametrize(("target", "d"), list(zip(GPUS, HEAD_SIZES[6:], strict=True)))
+@pytest.mark.parametrize(("target", "d"), first(4, zip(GPUS, HEAD_SIZES[6:], strict=True)))
 def test_a_small_limit(target, d):
     assert_fits(Lowered(target, *operands(d), memory_limit=16_384), 16_384, may_spill=True)
 

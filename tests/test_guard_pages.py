@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check
 from support.arrays import guarded, guarded_bytes, normal, pack, paginate, qkv, transposed
+from support.marks import first
 from support.random_calls import random_calls
 from support.running import native
 
@@ -62,14 +63,14 @@ def _span(view):
     return np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(start))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", first(12, range(40)))
 def test_random_calls(side, seed):
     for q, k, v, options in random_calls(seed, 3):
         check(q, k, v, **options)
 
 
 @pytest.mark.parametrize("target", ["64-byte", "16-byte", "scalar"])
-@pytest.mark.parametrize("seed", range(40, 44))
+@pytest.mark.parametrize("seed", first(2, range(40, 44)))
 def test_other_vector_units(side, seed, target):
     for q, k, v, options in random_calls(seed, 2):
         check(q, k, v, run=native(target), **options)

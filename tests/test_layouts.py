@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import normal, qkv
+from support.marks import first
 from support.random_calls import pick, random_schedule
 from support.running import interpreted
 
@@ -49,7 +50,7 @@ def random_layout(rng, roles, longest):
     return (q, k, v), {"layout": layout, "mask": mask, "return_lse": True}, verify
 
 
-@pytest.mark.parametrize("seed", range(2 * len(ROLES)))
+@pytest.mark.parametrize("seed", first(len(ROLES), range(2 * len(ROLES))))
 def test_random_layouts(seed):
     rng = np.random.default_rng(seed)
     arrays, options, verify = random_layout(rng, ROLES[seed % len(ROLES)], pick(rng, (14, 90)))

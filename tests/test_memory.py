@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate
 from support.arrays import assert_same_bits, qkv
+from support.marks import thorough
 
 import attnc
 from attnc.runtime import launch
@@ -62,7 +63,7 @@ def test_no_shape_falls_back_to_whole_scores(shapes):
     assert extra_bytes(attnc.attention, *arrays, **options) < MB
 
 
-@pytest.mark.parametrize("shape", [(20, 4096, 64), (1, 16384, 512)], ids=["unet", "vae"])
+@pytest.mark.parametrize("shape", [(20, 4096, 64), thorough((1, 16384, 512))], ids=["unet", "vae"])
 def test_sdxl_at_full_size(shape):
     q = zeros(*shape, dtype=np.float16)
     attnc.attention(*[q[:, :20]] * 3)

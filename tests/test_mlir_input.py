@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 from mlir.cases import FIXTURES, fixture, function, maps, read_text, region
+from support.marks import first
 
 import attnc
 
@@ -122,7 +123,7 @@ def mutated(text, generator):
     return "".join(words)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", first(2, NAMES))
 def test_a_mutated_file_is_read_or_refused_with_a_place(tmp_path, name):
     text, read = fixture(name).read_text(), 0
     for seed in range(400):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, plain
 from support.arrays import as_torch, assert_same_bits, normal, pack, paginate, qkv, transposed
+from support.marks import first
 from support.running import interpreted
 
 import attnc
@@ -32,7 +33,7 @@ def assert_sequences(result, q, k, v, q_lengths, kv_lengths, **options):
 
 
 @pytest.mark.parametrize("queries", [1, 3, 40])
-@pytest.mark.parametrize("page_size", [1, 7, 16, 300])
+@pytest.mark.parametrize("page_size", first(2, [7, 16, 1, 300]))
 def test_any_page_size(rng, page_size, queries):
     lengths = [1300, 0, 1, 112, 301]
     q, k, v = qkv(rng, queries, 1300, batch=(5,), group=2)
@@ -76,7 +77,7 @@ Q_LENGTHS, KV_LENGTHS = [1, 40, 0, 3, 1, 9, 33, 5], [1100, 40, 5, 40, 0, 4, 260,
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"causal": True}, EVERYTHING], ids=["plain", "causal", "all"]
+    "options", first(2, [{}, EVERYTHING, {"causal": True}]), ids=["plain", "all", "causal"]
 )
 @pytest.mark.parametrize("paged", [True, False], ids=["paged", "varlen"])
 def test_prefill_and_decode_in_one_call(rng, paged, options):

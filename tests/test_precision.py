@@ -56,6 +56,7 @@ def test_a_score_too_negative_for_f32_hides_nothing(random):
     np.testing.assert_allclose(result, np.repeat(v.mean(-2, keepdims=True), 3, -2), atol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_long_chain_compiles_and_a_longer_one_is_refused(random):
     def chain(length):
         def rule(b, h, p, key):

@@ -11,6 +11,7 @@ import torch
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import pack, paginate, qkv, transposed
 from support.differentiate import check_gradients
+from support.marks import first
 from support.ptx.card import InterpretedCard
 from support.random_calls import random_calls
 from support.tools import needed
@@ -29,7 +30,8 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype"), [("sm_80", "f16"), ("sm_86", "bf16"), ("sm_89", "f32"), ("sm_90", "bf16")]
+    ("target", "dtype"),
+    first(2, [("sm_80", "f16"), ("sm_90", "bf16"), ("sm_86", "bf16"), ("sm_89", "f32")]),
 )
 def test_ragged_sizes_with_every_option(rng, card, target, dtype):
     needed("ptxas", ptxas.find())
@@ -84,7 +86,7 @@ def test_a_dense_mask_and_operands_that_are_not_aligned(rng):
     check(q, k, transposed(v), run=on_sm_80, mask=mask)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(x, marks=thorough) for x in range(2, 8))])
+@pytest.mark.parametrize("seed", first(1, range(1, 8)))
 def test_random_calls(seed):
     calls = (list(random_calls(seed + 500 * n, 2, longest=100)) for n in itertools.count(1))
     for q, k, v, options in next(x for x in calls if x[0][0].dtype != np.float64):

@@ -2,6 +2,7 @@
 
 import pytest
 from support.accuracy import check
+from support.marks import first
 from support.random_calls import random_calls
 from support.running import TARGETS, interpreted, native
 
@@ -13,7 +14,7 @@ def test_natively(seed):
 
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if name != "host"])
-@pytest.mark.parametrize("seed", range(40, 44))
+@pytest.mark.parametrize("seed", first(2, range(40, 44)))
 def test_on_other_vector_units(seed, target):
     for q, k, v, options in random_calls(seed, 4):
         check(q, k, v, run=native(target), **options)

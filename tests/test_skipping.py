@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import assert_same_bits, qkv
+from support.marks import first
 from support.random_calls import pick
 from support.random_masks import random_mask
 from support.running import interpreted
@@ -29,7 +30,7 @@ def test_random_expressions_in_the_interpreter(seed):
     check_random_mask(seed, interpreted("tile"), [SMALL_TILES], 19)
 
 
-@pytest.mark.parametrize("seed", range(100, 125))
+@pytest.mark.parametrize("seed", first(8, range(100, 125)))
 def test_random_expressions_natively(seed):
     schedules = [None, SMALL_TILES, attnc.Schedule(query_tile=24, key_tile=10)]
     check_random_mask(seed, attnc.attention, schedules, 150)

@@ -247,6 +247,7 @@ def test_packed_sequences_tune_the_kernel_that_their_lengths_use(rng, fastest):
     np.testing.assert_allclose(longer, attnc.paged_attention(q, *cache, [0, 30, 60]), atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_any_op_can_be_tuned(rng, fastest):
     q, k, v = qkv(rng, 1, 90, d=8)
     k_pages, v_pages, table = paginate(rng, k, v, [90, 41], 16)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, qkv, transposed
+from support.marks import first
 from support.random_calls import random_calls
 from support.vulkan import shared_bytes, use
 from test_paged_and_varlen import EVERYTHING
@@ -34,7 +35,7 @@ def code_of(kernel, folder):
     return (folder / "kernel.wgsl").read_text()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(x, marks=thorough) for x in range(2, 16))])
+@pytest.mark.parametrize("seed", first(1, range(16)))
 def test_random_calls(monkeypatch, seed):
     use(monkeypatch, **list(FEATURES.values())[seed % len(FEATURES)])
     calls = (list(random_calls(seed + 1000 * n, 4, longest=130)) for n in itertools.count())
@@ -42,7 +43,7 @@ def test_random_calls(monkeypatch, seed):
         check(q, k, v, run=on_vulkan, **options)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(x, marks=thorough) for x in range(1, 4))])
+@pytest.mark.parametrize("seed", first(1, range(4)))
 def test_random_masks(monkeypatch, seed):
     use(monkeypatch, **list(FEATURES.values())[seed % len(FEATURES)])
     check_random_mask(seed, on_vulkan, [SMALL], 70)

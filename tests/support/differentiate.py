@@ -2,15 +2,10 @@
 
 import ml_dtypes
 import numpy as np
-import pytest
 import torch
 
 from attnc import gradients
 from support.arrays import as_numpy
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def double(array):
