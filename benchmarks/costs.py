@@ -5,6 +5,7 @@ python benchmarks/costs.py [start flex steps layouts memory scaling hazards] [--
 --publish also updates docs/performance.md. The memory figures need Linux.
 """
 
+import compileall
 import contextlib
 import functools
 import io
@@ -69,6 +70,8 @@ def _in_new_process(code, cache):
 
 
 def _cold_then_warm(code, runs=2):
+    # pip does this for a wheel. An editable install may have no bytecode.
+    compileall.compile_dir(Path(attnc.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         return [_in_new_process(code, cache) for _ in range(runs)]
 
