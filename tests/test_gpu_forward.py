@@ -171,13 +171,22 @@ def test_a_long_sum_stays_accurate_in_f32():
 
 
 @pytest.mark.parametrize("target", [name for name in DISTINCT if ALL[name].matrix])
-@pytest.mark.parametrize("d", [64, pytest.param(128, marks=thorough)])
+@pytest.mark.parametrize("d", first(1, [64, 32, 128, 256]))
 def test_operands_are_free_of_bank_conflicts(rng, target, d):
     banks = Banks()
     Lowered(target, *qkv(rng, 128, 128, batch=(), heads=1, d=d, dtype="f16")).run(banks=banks)
     for access in itertools.product("qkv", ("read", "write")):
         assert banks.phases[access] > 0
         assert banks.conflicts[access] == 0, access
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "sm_80"])
+@pytest.mark.parametrize("head_tile", first(1, [32, 16]))
+def test_short_rows_are_written_without_bank_conflicts(rng, target, head_tile):
+    banks, arrays = Banks(), qkv(rng, 128, 64, batch=(), heads=1, d=64, dtype="f16")
+    Lowered(target, *arrays, schedule=attnc.Schedule(head_tile=head_tile)).run(banks=banks)
+    assert banks.phases["q", "write"] and banks.phases["k", "write"]
+    assert banks.conflicts["q", "write"] == banks.conflicts["k", "write"] == 0
 
 
 def without(block, unwanted):

@@ -24,6 +24,7 @@ from attnc.lower.gpu.layout import ByThread, Grid, log2
 from attnc.lower.gpu.sheets import Pattern, Shelves
 
 _SINGLES_AT_ONCE = 4
+_PHASE_BITS = 3  # shared memory serves eight wide accesses at once
 _SECTOR_BITS = 2  # four threads side by side use all that memory delivers at once
 
 
@@ -114,8 +115,13 @@ class Stage:
         choices = itertools.product(blocks or [1], range(min(_SECTOR_BITS, most), most + 1))
         block, along = min(choices, key=loads)
         starts = tuple(itertools.product(*rounds(block, along)))
-        for low in range(along, max(min(along, 1), 0) - 1, -1):
-            across = tuple(range(low, low + bits - along))
+        lows = range(along, min(along, 1) - 1, -1)
+        orders = [tuple(range(low, low + bits - along)) for low in lows]
+        # Rows shorter than a phase share it. Padded neighbours would meet in a bank, so the
+        # threads of a phase may take rows that lie further apart.
+        near, far = orders[0][:_PHASE_BITS], orders[0][_PHASE_BITS:]
+        orders += [near[turn:] + near[:turn] + far for turn in range(1, len(near))]
+        for across in orders:
             side = tuple(bit for bit in range(bits) if bit not in across)
             yield _Shape(
                 ByThread.along(side, self._lanes), ByThread.along(across, block), block, starts
