@@ -8,7 +8,7 @@ import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, pack, paginate, qkv, transposed
 from support.gpus import ALL, DISTINCT, Lowered
-from support.marks import first
+from support.marks import first, thorough
 from support.random_calls import pick, random_calls
 from support.running import emulated
 from test_paged_and_varlen import EVERYTHING, assert_sequences
@@ -22,7 +22,6 @@ from attnc.lower.gpu.distribute import Tactics
 from attnc.runtime.emulator import Banks, EmulationFault
 from attnc.targets.gpu import GPUS
 
-thorough = pytest.mark.thorough
 FAMILIES = ["gfx942", "gfx1100", "sm_80", "vulkan"]
 
 
@@ -97,7 +96,7 @@ def test_fewer_parts_still_cover_every_key(rng):
 
 
 @pytest.mark.parametrize("target", FAMILIES)
-@pytest.mark.parametrize("limit", [16_384, pytest.param(None, marks=thorough)])
+@pytest.mark.parametrize("limit", [16_384, thorough(None)])
 def test_wide_heads(rng, target, limit):
     q, k, v = qkv(rng, 20, 70, batch=(), heads=1, d=512, dtype="f16")
     check(q, k, v, run=emulated(target, limit))
@@ -155,7 +154,7 @@ def test_forced_subgroups(rng, subgroups):
     assert_accurate(lowered.run(), q, k, v)
 
 
-@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=thorough)])
+@pytest.mark.parametrize("fused", [True, thorough(False)])
 def test_weights_too_small_for_a_normal_f16_still_count(fused):
     """gfx90a's matrix instruction would drop them, and here they make the whole result."""
     q, k, v = (np.ones((1, length, 16), np.float16) for length in (20, 500, 500))
@@ -164,7 +163,7 @@ def test_weights_too_small_for_a_normal_f16_still_count(fused):
     np.testing.assert_allclose(out, 1 - 1 / (1 + 499 * np.exp(-10)), rtol=2e-3)
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_long_sum_stays_accurate_in_f32():
     q, k = np.zeros((1, 17, 4), np.float32), np.zeros((1, 50_000, 4), np.float32)
     check(q, k, k + np.float32(0.7), run=emulated("sm_80"))

@@ -12,7 +12,6 @@ import attnc
 from attnc.emit import hsaco, ptxas
 from attnc.targets.gpu import GPUS
 
-thorough = pytest.mark.thorough
 MATRIX_INSTRUCTIONS = {"gfx1100": "v_wmma_", "gfx942": "v_mfma_", "sm_80": "mma.sync"}
 HEAD_SIZES = (1, 7, 24, 40, 64, 80, 96, 128, 160, 192, 256, 320, 512, 576, 777, 1024)
 
@@ -53,7 +52,7 @@ def cases():
             yield target, d, ("f16", "bf16", "f32")[(number + turn) % 3], (4096, 4096, 1)[turn % 3]
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize(("target", "d", "dtype", "queries"), list(cases()))
 def test_at_the_limit_of_the_chip_nothing_spills(target, d, dtype, queries):
     lowered = Lowered(target, *operands(d, dtype, queries))

@@ -10,6 +10,7 @@ import torch
 from support import stand_in
 from support.accuracy import assert_accurate, check
 from support.arrays import as_numpy, as_torch, pack, paginate, qkv
+from support.marks import thorough
 from support.random_calls import random_calls
 from support.stand_in.tensors import on_cards
 from torch.nn.attention.flex_attention import BlockMask
@@ -130,7 +131,7 @@ def test_side_streams_and_graphs(rng, gpu):
     ("gpu", "seed"),
     [
         *(pytest.param("real", seed, marks=pytest.mark.gpu) for seed in range(30)),
-        *(pytest.param("gfx942", seed, marks=pytest.mark.thorough) for seed in range(8)),
+        *(thorough("gfx942", seed) for seed in range(8)),
     ],
     indirect=["gpu"],
 )

@@ -11,7 +11,7 @@ import torch
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import pack, paginate, qkv, transposed
 from support.differentiate import check_gradients
-from support.marks import first
+from support.marks import first, thorough
 from support.ptx.card import InterpretedCard
 from support.random_calls import random_calls
 from support.tools import needed
@@ -20,7 +20,6 @@ from test_paged_and_varlen import EVERYTHING, assert_sequences
 import attnc
 from attnc.emit import ptxas
 
-thorough = pytest.mark.thorough
 on_sm_80 = functools.partial(attnc.attention, target="sm_80")
 
 
@@ -50,7 +49,7 @@ def test_ragged_sizes_with_every_option(rng, card, target, dtype):
         (64, "f16", None),
         (128, "bf16", 16_384),
         *(
-            pytest.param(*case, marks=thorough)
+            thorough(*case)
             for case in [(80, "f32", None), (512, "f16", None), (1024, "bf16", 16_384)]
         ),
     ],
@@ -112,7 +111,7 @@ MOD_FUNCTIONS = {
 }
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", MOD_FUNCTIONS)
 def test_the_functions_of_mods(kind):
     """LLVM would end the process on one that needs a library, so AMD's code is built too."""
@@ -126,7 +125,7 @@ def test_the_functions_of_mods(kind):
     mods.compare(*MOD_FUNCTIONS[kind], runs=[run], sums=torch.float32)
 
 
-@thorough
+@pytest.mark.thorough
 def test_gradients(rng):
     arrays = qkv(rng, 40, 70, batch=(1,), heads=1, group=2, d=32, dtype="bf16")
     check_gradients(*arrays, causal=True, q_offset="end", target="sm_80")

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support.in_torch import assert_close, formula, one_thread, our_kernels, tensors  # noqa: F401
+from support.marks import thorough
 from transformers import masking_utils as rules
 
 import attnc
@@ -26,7 +27,6 @@ DECODERS = {
 }
 TOKENS = torch.randint(1, 100, (2, 20), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(20) >= torch.tensor([[0], [7]])).long()
-thorough = pytest.mark.thorough
 
 
 def pair_of(kind, auto=transformers.AutoModelForCausalLM, **settings):
@@ -54,7 +54,7 @@ def assert_same_training(models, loss_of):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", ["gemma2", pytest.param("gpt_oss", marks=thorough)])
+@pytest.mark.parametrize("kind", ["gemma2", thorough("gpt_oss")])
 def test_generation_with_left_padding(kind, cache):
     ours, eager = decoders(kind)
     options = {"attention_mask": LEFT_PADDED, "max_new_tokens": 8, "cache_implementation": cache}
@@ -66,12 +66,12 @@ def test_generation_with_left_padding(kind, cache):
     assert_close(found.logits, eager.generate(TOKENS, **options).logits, 1e-4)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("gemma2", marks=thorough), "gpt_oss"])
+@pytest.mark.parametrize("kind", [thorough("gemma2"), "gpt_oss"])
 def test_training(kind):
     assert_same_training(decoders(kind), lambda model: model(TOKENS, labels=TOKENS).loss)
 
 
-@thorough
+@pytest.mark.thorough
 def test_position_bias_and_cross_attention():
     sizes = {"vocab_size": 100, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 1}
     models = pair_of(
@@ -92,7 +92,7 @@ def test_packed_sequences_stay_apart():
     assert_close(by_starts.logits, expected, 1e-4)
 
 
-@thorough
+@pytest.mark.thorough
 @pytest.mark.parametrize("cache", [None, "static"])
 @torch.no_grad()
 def test_a_compiled_model(cache):

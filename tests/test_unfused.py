@@ -7,6 +7,7 @@ import pytest
 from mlir.cases import fixture
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import assert_same_bits, pack, paginate, qkv
+from support.marks import thorough
 from support.random_calls import random_calls
 from support.running import emulated, interpreted, lowering_of, native
 
@@ -49,9 +50,9 @@ def test_nothing_is_read_from_the_workspace_before_it_is_written(seed):
     ("target", "dtype", "queries", "keys"),
     [
         ("sm_80", "f16", 40, 70),
-        pytest.param("gfx942", "bf16", 1, 600, marks=pytest.mark.thorough),
-        pytest.param("gfx1100", "f16", 40, 70, marks=pytest.mark.thorough),
-        pytest.param("vulkan", "f32", 20, 50, marks=pytest.mark.thorough),
+        thorough("gfx942", "bf16", 1, 600),
+        thorough("gfx1100", "f16", 40, 70),
+        thorough("vulkan", "f32", 20, 50),
     ],
 )
 def test_on_emulated_gpus(rng, target, dtype, queries, keys):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, qkv, transposed
-from support.marks import first
+from support.marks import first, thorough
 from support.random_calls import random_calls
 from support.vulkan import shared_bytes, use
 from test_paged_and_varlen import EVERYTHING
@@ -15,7 +15,6 @@ from test_skipping import check_random_mask
 import attnc
 from attnc import gradients
 
-thorough = pytest.mark.thorough
 FEATURES = {
     "all": {},
     "neither": {"has_f16": False, "has_subgroups": False},
@@ -74,7 +73,7 @@ def test_masking_needs_no_infinity(monkeypatch, rng):
     assert (lse[:, 3] == -np.inf).all()
 
 
-@thorough
+@pytest.mark.thorough
 def test_mods_compute_in_64_bits(monkeypatch, rng):
     use(monkeypatch)
     ids = attnc.table(rng.integers(-(2**62), 2**62, 50))
@@ -85,7 +84,7 @@ def test_mods_compute_in_64_bits(monkeypatch, rng):
     check(*qkv(rng, 20, 50), run=on_vulkan, mask_mod=mask_mod, schedule=SMALL)
 
 
-@thorough
+@pytest.mark.thorough
 def test_gradients_and_dropout_match_the_cpu(monkeypatch, rng):
     use(monkeypatch)
     q, k, v = qkv(rng, 20, 35, group=2, d=8)
@@ -126,8 +125,8 @@ def test_reported_shapes_fit(monkeypatch, tmp_path, name, limit):
     ("name", "limit"),
     [
         ("unet", 32_768),
-        *(pytest.param(x, 32_768, marks=thorough) for x in ("vae", "decode")),
-        *(pytest.param(x, 16_384, marks=thorough) for x in ("unet", "vae", "decode")),
+        *(thorough(x, 32_768) for x in ("vae", "decode")),
+        *(thorough(x, 16_384) for x in ("unet", "vae", "decode")),
     ],
 )
 def test_reported_shapes_match_at_shorter_lengths(monkeypatch, name, limit):

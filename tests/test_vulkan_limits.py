@@ -14,8 +14,6 @@ from attnc.devices.vulkan import pacing, shader
 from attnc.devices.vulkan.transfer import Image
 from attnc.op.arrays import view_of
 
-thorough = pytest.mark.thorough
-
 
 @pytest.fixture
 def dispatched(monkeypatch):
@@ -72,7 +70,7 @@ def test_a_long_row_is_shared_among_workgroups(monkeypatch, rng, dispatched):
     assert dispatched == [2 * 4, 2]
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_row_too_long_for_the_drivers_loops_is_right_or_refused(monkeypatch, rng):
     arrays = qkv(rng, 17, 100_000, batch=(), heads=1, d=4)
     schedule = {"query_tile": 32, "key_tile": 1}
@@ -95,7 +93,7 @@ def test_large_arrays_are_cut_by_batch_head_and_query(monkeypatch, rng, dispatch
     assert len(dispatched) == 6 * 2 * 4
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_large_mask_is_cut_by_queries_alone(monkeypatch, rng, dispatched):
     q, k, v = qkv(rng, 128, 128, d=4)
     use(monkeypatch, binding_bytes=k.nbytes)
@@ -114,7 +112,7 @@ def test_only_the_pages_in_use_are_moved(monkeypatch, rng):
     assert_sequences(result, q, k, v, q_lengths, kv_lengths, causal=True)
 
 
-@thorough
+@pytest.mark.thorough
 def test_packed_sequences_are_cut_between_them(monkeypatch, rng):
     q_lengths, kv_lengths = [33, 0, 1, 70], [65, 3, 9, 18]
     q, k, v = qkv(rng, 70, 65, batch=(4,))
@@ -134,7 +132,7 @@ def test_keys_that_cannot_be_cut_are_refused_before_anything_is_written(monkeypa
     assert (out == 7).all()
 
 
-@thorough
+@pytest.mark.thorough
 def test_the_fewest_bindings_that_vulkan_allows(monkeypatch, rng):
     use(monkeypatch, most_bindings=4)
     options = {"sinks": [1.0, 2.0], "kv_lengths": [300, 700], "mask": rng.random(700) < 0.5}
@@ -192,7 +190,7 @@ def test_without_a_driver_a_kernel_compiles_and_running_says_what_to_install(tmp
     assert "mesa-vulkan-drivers" in said
 
 
-@thorough
+@pytest.mark.thorough
 def test_a_forked_process_is_told_instead_of_hanging():
     adapter()
     said = run_python(
