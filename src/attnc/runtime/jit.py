@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import sys
 from functools import cache
 from typing import Any
 
@@ -22,7 +23,8 @@ _serial = itertools.count()
 @cache
 def _linker() -> Any:
     target_machine(host())  # this sets LLVM up
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if that is by more than 2 GiB.
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 def _system(target: Cpu) -> str:
