@@ -17,19 +17,17 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnc.errors import InputError, ScheduleError
-from attnc.op.attention_op import GROUP, INDIRECT, AttentionOp, Operand
-from attnc.op.schedule import Schedule
+from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp, Operand
+from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 from attnc.targets.cpu import Cpu, host
 from attnc.targets.gpu import Gpu
 
 FORMAT_VERSION = 1
 _LARGEST_BYTES = 1 << 20
-_NO_BEARING_ON_SPEED = ("names", "broadcasts", "lse", "unchecked")
 
 
 class Stored(NamedTuple):
@@ -74,7 +72,7 @@ class Slot:
             "memory_limit_bytes": None if limit_bytes == target.memory_limit_bytes else limit_bytes,
             "fixed": self._fixed,
         }
-        spelled = json.dumps(self._request, sort_keys=True, default=repr)
+        spelled = json.dumps(self._request, sort_keys=True)
         self.path = folder() / f"{hashlib.sha256(spelled.encode()).hexdigest()[:20]}.json"
 
     def read(self) -> Stored | None:
@@ -100,7 +98,7 @@ class Slot:
                 f"has format version {version}, and this attnc reads {FORMAT_VERSION}; "
                 "upgrade attnc, or delete the file"
             )
-        schedule = Schedule(**record["schedule"])
+        schedule = schedule_from_json(record["schedule"])
         is_as_fused = (schedule.fused is False) == (self._fixed.get("fused") is False)
         if version != FORMAT_VERSION or not is_as_fused:
             raise ValueError("no version of attnc wrote this")
@@ -135,7 +133,7 @@ class Slot:
         draft = self._draft()
         try:
             with draft.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(record, indent=1, default=repr) + "\n")
+                file.write(json.dumps(record, indent=1) + "\n")
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self.path)
@@ -156,34 +154,44 @@ class Slot:
 
 
 def _given(schedule: Schedule) -> dict[str, Any]:
-    return {name: value for name, value in asdict(schedule).items() if value is not None}
+    return {name: value for name, value in schedule_to_json(schedule).items() if value is not None}
 
 
 def _kind_of(op: AttentionOp) -> dict[str, Any]:
     """The op by the roles of its axes, so that neither their names nor their number matter.
 
-    A field at its default is left out, so that adding one to the op orphans nothing stored.
+    This is hashed into a file's name, so every word is spelled out. What an op lacks is left out,
+    so that a new feature orphans nothing stored, and so is what has no bearing on speed.
     """
-    role_of = {axis: role for role, axes in op.roles._asdict().items() for axis in axes}
-    role_of |= {name: name for name in (*INDIRECT, GROUP)}
+    words = ("batch", "query", "key", "head_dim", "value_dim")
+    role_of = {axis: word for word, axes in zip(words, op.roles, strict=True) for axis in axes}
+    role_of |= {PAGE: "page", SLOT: "slot", TOKEN: "token", KV_TOKEN: "kv_token", GROUP: "group"}
 
     def roles(dims: tuple[tuple[str, ...], ...]) -> list[str]:
-        return sorted({role_of[axis] for dim in dims for axis in dim} - {"batch", GROUP})
+        return sorted({role_of[axis] for dim in dims for axis in dim} - {"batch", "group"})
 
-    def plain(value: Any) -> Any:
-        if not isinstance(value, Operand):
-            return value
-        adjacent = () if value.unit_dim is None else (value.dims[value.unit_dim],)
-        return {"type": value.dtype.name, "roles": roles(value.dims), "adjacent": roles(adjacent)}
+    def plain(x: Operand) -> dict[str, Any]:
+        adjacent = () if x.unit_dim is None else (x.dims[x.unit_dim],)
+        return {"type": x.dtype.name, "roles": roles(x.dims), "adjacent": roles(adjacent)}
 
-    kind = {
-        field.name: plain(value)
-        for field in fields(op)
-        if field.name not in _NO_BEARING_ON_SPEED
-        and ((value := getattr(op, field.name)) != field.default or field.default is MISSING)
+    operands = {"q": op.q, "k": op.k, "v": op.v, "out": op.out}
+    operands |= {name: x for name, x in (("mask", op.mask), ("running", op.running)) if x}
+    features = {
+        "band": op.band,
+        "softcap": op.softcap,
+        "score_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.score_mod or ()],
+        "mask_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.mask_mod or ()],
+        "tables": [[dtype.name, rank] for dtype, rank in op.tables],
+        "regime": op.regime != "many" and op.regime,
+        "dropout": op.dropout,
+        "backward": op.backward is not None,
     }
     sizes = {
         role: math.prod(size for axis, size in op.sizes if role_of[axis] == role)
         for role in role_of.values()
     }
-    return kind | {"sizes": {role: size for role, size in sizes.items() if size != 1}}
+    return {
+        **{name: plain(operand) for name, operand in operands.items()},
+        **{name: feature for name, feature in features.items() if feature},
+        "sizes": {role: size for role, size in sizes.items() if size != 1},
+    }

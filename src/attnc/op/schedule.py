@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, fields
 from numbers import Integral
+from typing import Any
 
 from attnc.errors import ScheduleError
 
 _LARGEST = 1 << 20
+_SAVED = ("query_tile", "key_tile", "head_tile", "value_tile", "key_splits", "subgroups", "fused")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class Schedule:
     def __str__(self) -> str:
         given = ((field.name, getattr(self, field.name)) for field in fields(self))
         return ", ".join(f"{name}={value}" for name, value in given if value is not None)
+
+
+def schedule_to_json(schedule: Schedule) -> dict[str, Any]:
+    """With the names that stored files and reports have."""
+    return dict(zip(_SAVED, astuple(schedule), strict=True))
+
+
+def schedule_from_json(saved: Mapping[str, Any]) -> Schedule:
+    if unknown := set(saved) - set(_SAVED):
+        raise ScheduleError(f"A schedule has no {min(unknown)}.")
+    return Schedule(*map(saved.get, _SAVED))
 
 
 def _count(name: str, value: object) -> int:

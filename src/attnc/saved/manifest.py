@@ -23,19 +23,17 @@ from attnc.op.arrays import element_type, view_of
 from attnc.op.attention_op import AttentionOp, Names, Operand
 from attnc.op.formula import Formula, Term
 from attnc.op.reference import Array
-from attnc.op.schedule import Schedule
+from attnc.op.schedule import schedule_from_json, schedule_to_json
 from attnc.saved.code import code_fields, read_code
 from attnc.wiring import Argument, Node, Wiring, in_order
 
 FORMAT_VERSION = 1
 Json: TypeAlias = Any
-_OPERANDS = ("q", "k", "v", "out", "mask", "running")
-_FLAGS = ("broadcasts", "lse", "band", "softcap", "regime")
+_NAMES = ("batch", "head", "query", "key")
 _OPTIONS = (
     *("scale", "causal", "window", "q_offset", "kv_lengths", "kv_scale", "softcap", "sinks"),
     *("layout", "return_lse", "page_table", "q_starts", "kv_starts"),
 )
-_SCHEDULE = ("query_tile", "key_tile", "head_tile", "value_tile", "key_splits", "subgroups")
 
 
 class Writer:
@@ -64,8 +62,7 @@ class Writer:
             "numbers": {name: _plain(x) for name, x in described.captured.numbers.items()},
             "tables": [self._array(table.numpy()) for table in tables],
             "function": described.wiring and self._wiring(described.wiring),
-            "file_schedule": advice
-            and {"for_gpu": advice.for_gpu, **{x: getattr(advice.schedule, x) for x in _SCHEDULE}},
+            "file_schedule": advice and _advice(advice),
             "notes": described.notes,
             "report": compiled.report,
         }
@@ -106,17 +103,26 @@ def _example(described: Description, compiled: Compiled) -> Json:
     return {name: _plain(scalars.get(name, 0)) for name, _ in compiled.signature.scalars}
 
 
+def _advice(advice: Advice) -> Json:
+    tiles = {name: x for name, x in schedule_to_json(advice.schedule).items() if name != "fused"}
+    return {"for_gpu": advice.for_gpu, **tiles}
+
+
 def _op(op: AttentionOp) -> Json:
-    operands = {name: getattr(op, name) for name in _OPERANDS}
+    operands = {"q": op.q, "k": op.k, "v": op.v, "out": op.out, "mask": op.mask}
     return {
         "operands": {
             name: {"type": x.dtype.name, "dims": x.dims, "unit_dim": x.unit_dim}
-            for name, x in operands.items()
+            for name, x in (operands | {"running": op.running}).items()
             if x
         },
         "static_sizes": dict(op.sizes),
-        "names": {name: getattr(op.names, name) for name in ("batch", "head", "query", "key")},
-        **{name: getattr(op, name) for name in _FLAGS},
+        "names": dict(zip(_NAMES, op.names, strict=True)),
+        "broadcasts": op.broadcasts,
+        "lse": op.lse,
+        "band": op.band,
+        "softcap": op.softcap,
+        "regime": op.regime,
         **({"unchecked": True} if op.unchecked else {}),
         "score_mod": _terms(op.score_mod or ()),
         "mask_mod": _terms(op.mask_mod or ()),
@@ -152,7 +158,8 @@ def read_kernel(manifest: Json, files: Mapping[str, bytes]) -> tuple[Description
         values = np.frombuffer(files[entry["file"]], BY_NAME[entry["type"]].numpy)
         return values.reshape(entry["shape"])
 
-    op, saved = _read_op(manifest["op"]), manifest["file_schedule"]
+    op, saved = _read_op(manifest["op"]), dict(manifest["file_schedule"] or {})
+    for_gpu, options = saved.pop("for_gpu", False), manifest["options"]
     tables = [array(entry) for entry in manifest["tables"]]
     if manifest["function"]:  # then each call supplies the real ones
         tables = [np.zeros((1,) * rank, dtype.numpy) for dtype, rank in op.tables]
@@ -160,33 +167,42 @@ def read_kernel(manifest: Json, files: Mapping[str, bytes]) -> tuple[Description
     description = Description(
         op,
         dict(manifest["sizes"]),
-        Options(**{name: _restored(x) for name, x in manifest["options"].items()}),
+        Options(**{name: _restored(options[name]) for name in _OPTIONS if name in options}),
         name=manifest["name"],
         captured=Mods(
             op.score_mod, op.mask_mod, numbers, tuple(view_of("table", x) for x in tables)
         ),
         wiring=manifest["function"] and _read_wiring(manifest, array),
         dynamic=tuple(manifest["dynamic"]),
-        advice=saved and Advice(Schedule(**{x: saved[x] for x in _SCHEDULE}), saved["for_gpu"]),
+        advice=Advice(schedule_from_json(saved), for_gpu) if saved else None,
         notes=tuple(manifest["notes"]),
     )
     return description, read_code(manifest, files)
 
 
 def _read_op(saved: Json) -> AttentionOp:
-    fields: dict[str, Any] = {name: saved[name] for name in _FLAGS}
-    for name, operand in saved["operands"].items():
-        fields[name] = Operand(
-            BY_NAME[operand["type"]], _restored(operand["dims"]), operand["unit_dim"]
-        )
+    operands = {
+        name: Operand(BY_NAME[x["type"]], _restored(x["dims"]), x["unit_dim"])
+        for name, x in saved["operands"].items()
+    }
     return AttentionOp(
+        q=operands["q"],
+        k=operands["k"],
+        v=operands["v"],
+        out=operands["out"],
+        mask=operands.get("mask"),
+        running=operands.get("running"),
         sizes=tuple(saved["static_sizes"].items()),
-        names=Names(**{name: _restored(axes) for name, axes in saved["names"].items()}),
+        names=Names(*(_restored(saved["names"][name]) for name in _NAMES)),
+        broadcasts=saved["broadcasts"],
+        lse=saved["lse"],
+        band=saved["band"],
+        softcap=saved["softcap"],
+        regime=saved["regime"],
+        unchecked=saved.get("unchecked", False),
         score_mod=_read_terms(saved["score_mod"]) or None,
         mask_mod=_read_terms(saved["mask_mod"]) or None,
         tables=tuple((BY_NAME[each["type"]], each["rank"]) for each in saved["tables"]),
-        unchecked=saved.get("unchecked", False),
-        **fields,
     )
 
 

@@ -14,7 +14,7 @@ import math
 import os
 import sys
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,8 +70,13 @@ class Row(NamedTuple):
         return Variant(self.tile, self.fused, self.static)
 
 
-_COLUMNS = ["format_version", *Row._fields, *Setting._fields]
-_TYPES = typing.get_type_hints(Row) | typing.get_type_hints(Setting)
+_COLUMNS = [  # the version, then a `Row` and a `Setting`, each in the order of its fields
+    *("format_version", "head_dim", "queries", "keys", "tile", "fused", "static", "status"),
+    *("seconds", "spread", "gflops", "memory_bytes", "registers", "spills", "query_tile"),
+    *("key_tile", "head_tile", "value_tile", "key_splits", "subgroups", "remark", "attnc"),
+    *("target", "device", "threads", "type", "heads", "causal", "fixed", "memory_limit_bytes"),
+]
+_TYPES = [*typing.get_type_hints(Row).values(), *typing.get_type_hints(Setting).values()]
 
 
 @contextlib.contextmanager
@@ -146,8 +151,8 @@ class Results:
 
     def _load_line(self, number: int, cells: list[str]) -> None:
         try:
-            named = dict(zip(_COLUMNS, cells, strict=True))
-            row, setting = (Row(**_parsed(named, Row)), Setting(**_parsed(named, Setting)))
+            values = [_value(*pair) for pair in zip(cells[1:], _TYPES, strict=True)]
+            row, setting = Row(*values[: len(Row._fields)]), Setting(*values[len(Row._fields) :])
             if min(row.problem) < 1 or (row.status == "ok") != bool(row.seconds and row.gflops):
                 raise ValueError("no sweep wrote this")
         except (ValueError, KeyError) as error:
@@ -176,10 +181,6 @@ def _cell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
-def _parsed(cells: Mapping[str, str], record: type[Row] | type[Setting]) -> dict[str, Any]:
-    return {name: _value(cells[name], _TYPES[name]) for name in record._fields}
 
 
 def _value(cell: str, hint: Any) -> Any:
