@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import llvmlite.binding as llvm
 import numpy as np
 
-from attnc.emit.machine_code import object_code
+from attnc.backends.llvm.machine_code import object_code
+from attnc.backends.targets.cpu import host
 from attnc.ir.dtypes import F32
-from attnc.targets.cpu import host
 
 READ_BYTES = 1 << 30
 _FMA_STEPS = 20_000_000

@@ -21,7 +21,7 @@ import torch
 from workloads import MODS, inputs, softcap
 
 import attnc
-from attnc.runtime.timing import alternate, speedup
+from attnc.tools.timing import alternate, speedup
 
 _START = """
 import time

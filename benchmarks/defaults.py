@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import attnc
-from attnc.tuning.climb import Climb
+from attnc.tools.tuning.climb import Climb
 
 SHAPES = 20
 HEAD_DIMS = (40, 80, 96, 160, 256, 64, 128)

@@ -19,9 +19,9 @@ import transformers
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnc
+from attnc.backends.targets.cpu import host
 from attnc.runtime.cores import usable_cores
-from attnc.runtime.timing import speedup
-from attnc.targets.cpu import host
+from attnc.tools.timing import speedup
 
 BACK_ENDS = ("attnc", "sdpa")
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}

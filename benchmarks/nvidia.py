@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnc
-from attnc.runtime.timing import alternate, speedup
+from attnc.tools.timing import alternate, speedup
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 DEVICE = "cuda"

@@ -19,8 +19,8 @@ import torch
 from workloads import SETS, TYPES
 
 import attnc
+from attnc.backends.targets.cpu import host
 from attnc.runtime.cores import usable_cores
-from attnc.targets.cpu import host
 
 _MOST_IREE_FLOPS = 5e8  # it needs half a minute for one call of a long workload
 

@@ -12,10 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from workloads import TYPES, inputs
 
 import attnc
+from attnc.backends.targets.cpu import host
 from attnc.runtime import launch
 from attnc.runtime.cores import usable_cores
-from attnc.runtime.timing import alternate, speedup
-from attnc.targets.cpu import host
+from attnc.tools.timing import alternate, speedup
 
 _FORWARDS = 3.5  # seven products, where the forward pass has two
 _PAUSE_SECONDS = 0.02

@@ -11,8 +11,8 @@ import statistics
 import numpy as np
 
 import attnc
-from attnc.devices.vulkan.adapter import bind, chosen_adapter, submit
-from attnc.runtime.timing import alternate, speedup
+from attnc.runtime.devices.vulkan.adapter import bind, chosen_adapter, submit
+from attnc.tools.timing import alternate, speedup
 
 _THREADS = 64
 # An online softmax over vector loads, with no tiles and no shared memory.

@@ -4,8 +4,8 @@ import os
 import numpy as np
 import pytest
 
-from attnc import api
-from attnc.compiled import compiled_op
+from attnc.calls import api
+from attnc.compiler.compile import compiled_op
 from attnc.runtime import cores
 
 pytest.register_assert_rewrite("support")

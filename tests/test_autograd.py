@@ -9,9 +9,9 @@ from torch.autograd import forward_ad, gradcheck
 from torch.utils.checkpoint import checkpoint
 
 import attnc
-from attnc.autograd import attend, draw_dropout
+from attnc.calls.autograd import attend, draw_dropout
+from attnc.calls.gradients import Dropout
 from attnc.calls.options import Options
-from attnc.gradients import Dropout
 
 
 def leaves(*shapes, dtype=torch.float32):

@@ -14,12 +14,13 @@ from support.random_calls import random_calls
 from test_skipping import SMALL_TILES, SPARSE
 
 import attnc
-from attnc import execute, gradients
+from attnc.backends.targets.cpu import host
+from attnc.calls import gradients
+from attnc.calls import plan as execute
+from attnc.compiler.search import search
 from attnc.runtime import launch
 from attnc.runtime.checked_memory import CheckedMemory
 from attnc.runtime.interpreter import interpret
-from attnc.search import search
-from attnc.targets.cpu import host
 
 TWO_SWEEPS = attnc.Schedule(query_tile=16, key_tile=12, head_tile=8, value_tile=8)
 SCHEDULES = pytest.mark.parametrize(

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from mlir.cases import assert_close, fixture, function, normal, scores, weighted
 
-from attnc.cli import main
-from attnc.execute import Ready
-from attnc.pipeline import STAGES
+from attnc.backends.cpu.pipeline import STAGES
+from attnc.calls.plan import Ready
+from attnc.tools.cli import main
 
 SHAPE = "2x5x4xf32,2x7x4xf32"
 Q, K, V = normal((2, 5, 4), (2, 7, 4), (2, 7, 4))
@@ -179,9 +179,9 @@ def test_bench(cli):
 @pytest.mark.parametrize("shape", ["2x4x9x8xf32,2x2x9x8xf32", "2x4x3x8xf32,2x2x9x8xf32"])
 def test_bench_gives_torch_the_same_problem(shape):
     pytest.importorskip("torch")
-    from attnc.cli.bench import _torch_call
-    from attnc.cli.source import Settings, only_job
-    from attnc.op.reference import reference_results
+    from attnc.calls.reference import reference_results
+    from attnc.tools.cli.bench import _torch_call
+    from attnc.tools.cli.source import Settings, only_job
 
     job = only_job(Settings(shape, None, None, None, 0.3, True, None, None, None))
     call = job.description.bind(job.with_inputs([])[1], {}, refit=False).call
@@ -308,4 +308,9 @@ def test_as_a_program_and_what_the_library_imports():
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     listing = [sys.executable, "-c", "import attnc, sys; print(*sys.modules)"]
     modules = set(subprocess.check_output(listing, text=True).split())
-    assert "attnc" in modules and not modules & {"typer", "rich", "attnc.mlir", "attnc.saved"}
+    assert "attnc" in modules and not modules & {
+        "typer",
+        "rich",
+        "attnc.frontends.mlir.reader",
+        "attnc.calls.saved",
+    }

@@ -10,8 +10,8 @@ from support.arrays import qkv
 from support.running import output_of, run_python, start_python
 
 import attnc
-from attnc.runtime import cache
-from attnc.targets.cpu import host
+from attnc.backends.targets.cpu import host
+from attnc.compiler import disk_cache
 
 CALL = """
     import logging, sys, attnc, numpy as np
@@ -113,19 +113,21 @@ def test_the_schedule_the_limit_and_the_target_are_in_the_key(rng, compiles):
 
 
 def test_the_processors_features_are_in_the_key():
-    assert cache.cache_key(host()) != cache.cache_key(replace(host(), features=frozenset({"x"})))
+    assert disk_cache.cache_key(host()) != disk_cache.cache_key(
+        replace(host(), features=frozenset({"x"}))
+    )
 
 
 def test_the_compilers_source_and_llvms_version_are_in_the_key(tmp_path):
     copy = shutil.copytree(Path(attnc.__file__).parent, tmp_path / "attnc")
 
     def key(before=""):
-        source = "from attnc.runtime.cache import *; from attnc.targets import *"
+        source = "from attnc.compiler.disk_cache import *; from attnc.backends.targets import *"
         return run_python(f"{before}\n{source}\nprint(cache_key(host()))", PYTHONPATH=str(tmp_path))
 
     original = key()
-    assert original.strip() == cache.cache_key(host())
+    assert original.strip() == disk_cache.cache_key(host())
     assert key("import llvmlite.binding as llvm; llvm.llvm_version_info = (1, 0, 0)") != original
-    with (copy / "lower" / "convert.py").open("a") as file:
+    with (copy / "backends" / "convert.py").open("a") as file:
         file.write("\n")
     assert key() != original

@@ -7,9 +7,9 @@ from support.arrays import qkv
 from support.differentiate import assert_near, both_passes, double, exact, formula
 
 import attnc
-from attnc import gradients
-from attnc.autograd import draw_dropout
-from attnc.gradients import Dropout
+from attnc.calls import gradients
+from attnc.calls.autograd import draw_dropout
+from attnc.calls.gradients import Dropout
 
 
 def mask_of(dropout, heads, queries, keys, **options):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from attnc.backends.targets.gpu import GPUS
 from attnc.ir import gpu_ops as gpu
 from attnc.ir import ops
 from attnc.ir.builder import building
@@ -13,7 +14,6 @@ from attnc.ir.nodes import Shared, Tensor
 from attnc.ir.verify import verify
 from attnc.runtime.emulator import Banks, EmulationFault, emulate
 from attnc.runtime.emulator.matrices import INSTRUCTIONS
-from attnc.targets.gpu import GPUS
 
 X, Y = Tensor("x", F32, 1), Tensor("y", F32, 1, written=True)
 A, B = (Shared(name, F32, {}, 8192) for name in "ab")

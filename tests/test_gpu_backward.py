@@ -9,9 +9,9 @@ from support.marks import thorough
 from test_backward import check_packed
 from test_dropout import check_dropout
 
-from attnc import gradients
-from attnc.devices import Emulated
-from attnc.targets.gpu import GPUS
+from attnc.backends.targets.gpu import GPUS
+from attnc.calls import gradients
+from attnc.runtime.devices import Emulated
 
 
 def on(name):

@@ -6,9 +6,9 @@ from support.accuracy import assert_accurate
 from support.arrays import qkv, unaligned
 
 import attnc
-from attnc.devices import Emulated
-from attnc.merging import merge_on
-from attnc.targets.gpu import GPUS
+from attnc.backends.targets.gpu import GPUS
+from attnc.calls.merging import merge_on
+from attnc.runtime.devices import Emulated
 
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 

@@ -11,12 +11,14 @@ from support.lane_programs import every_operation
 from support.tools import needed, tool
 
 import attnc
-from attnc.emit import abi, gpu_code, hsaco, ptxas
-from attnc.emit.gpu_module import gpu_module
+from attnc.backends import abi
+from attnc.backends.gpu.emit import code as gpu_code
+from attnc.backends.gpu.emit import hsaco, ptxas
+from attnc.backends.gpu.emit.module import gpu_module
+from attnc.backends.targets.gpu import GPUS
 from attnc.ir.dtypes import BF16, F16
 from attnc.ir.verify import MalformedProgram
 from attnc.runtime.emulator import emulate
-from attnc.targets.gpu import GPUS
 
 AMD = [name for name, target in GPUS.items() if target.vendor == "amd"]
 NVIDIA = [name for name, target in GPUS.items() if target.vendor == "nvidia"]

@@ -15,11 +15,11 @@ from support.vulkan import adapter
 from test_cli import cli as cli
 
 import attnc
-from attnc import devices
-from attnc.emit import hsaco
-from attnc.emit.launch_plan import evaluate
+from attnc.backends.gpu.emit import hsaco
+from attnc.backends.launch_plan import evaluate
+from attnc.calls.saved import folder as saved
 from attnc.errors import DeviceError
-from attnc.saved import folder as saved
+from attnc.runtime import devices
 
 # Written by release 0.1.0. Never write it again: users have such folders too.
 VERSION_1 = Path(__file__).parent / "stored" / "format_1_ptx"
@@ -46,7 +46,7 @@ def no_cards(monkeypatch):
     def missing(vendor):
         raise DeviceError(f"The {vendor} driver is missing.")
 
-    monkeypatch.setattr("attnc.devices.cards.cards", missing)
+    monkeypatch.setattr("attnc.runtime.devices.cards.cards", missing)
 
 
 def test_a_files_tiles_are_kept_and_its_instruction_is_adapted(rng):

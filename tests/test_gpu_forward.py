@@ -16,11 +16,11 @@ from test_skipping import check_random_mask
 
 import attnc
 from attnc.algorithm.programs import program_of
-from attnc.emit.launch_plan import LaunchPlan, evaluate
+from attnc.backends.gpu.lower.distribute import Tactics
+from attnc.backends.launch_plan import LaunchPlan, evaluate
+from attnc.backends.targets.gpu import GPUS
 from attnc.ir.dtypes import F16
-from attnc.lower.gpu.distribute import Tactics
 from attnc.runtime.emulator import Banks, EmulationFault
-from attnc.targets.gpu import GPUS
 
 FAMILIES = ["gfx942", "gfx1100", "sm_80", "vulkan"]
 

@@ -9,8 +9,8 @@ from support.gpus import ALL, Lowered
 from support.marks import first
 
 import attnc
-from attnc.emit import hsaco, ptxas
-from attnc.targets.gpu import GPUS
+from attnc.backends.gpu.emit import hsaco, ptxas
+from attnc.backends.targets.gpu import GPUS
 
 MATRIX_INSTRUCTIONS = {"gfx1100": "v_wmma_", "gfx942": "v_mfma_", "sm_80": "mma.sync"}
 HEAD_SIZES = (1, 7, 24, 40, 64, 80, 96, 128, 160, 192, 256, 320, 512, 576, 777, 1024)

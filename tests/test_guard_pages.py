@@ -11,7 +11,7 @@ from support.random_calls import random_calls
 from support.running import native
 
 import attnc
-from attnc.emit import abi
+from attnc.backends import abi
 from attnc.runtime.launch import Launch
 from attnc.runtime.launch import pack as pack_arguments
 
@@ -49,7 +49,7 @@ def side(request, monkeypatch):
 
     monkeypatch.setattr(Launch, "__init__", remember)
     monkeypatch.setattr(Launch, "run", run)
-    monkeypatch.setattr(attnc.api, "_recent", {})
+    monkeypatch.setattr(attnc.calls.api, "_recent", {})
     return side
 
 

@@ -9,8 +9,8 @@ from support.arrays import assert_same_bits, normal, qkv, transposed
 from support.random_calls import random_calls
 
 import attnc
-from attnc.pipeline import STAGES
-from attnc.targets.cpu import PORTABLE, host
+from attnc.backends.cpu.pipeline import STAGES
+from attnc.backends.targets.cpu import PORTABLE, host
 
 
 @pytest.mark.parametrize("described", [1, 4, 40])

@@ -11,11 +11,11 @@ from support.arrays import PLACEMENTS, pack, qkv, spaced, transposed
 from support.stand_in.driver import FREE_BYTES
 
 import attnc
-from attnc import devices
-from attnc.cli.targets import show_targets
-from attnc.devices import cards
-from attnc.op.dlpack import _capsule_name, _capsule_pointer, _Tensor
-from attnc.targets.gpu import GPUS
+from attnc.backends.targets.gpu import GPUS
+from attnc.runtime import devices
+from attnc.runtime.arrays.dlpack import _capsule_name, _capsule_pointer, _Tensor
+from attnc.runtime.devices import cards
+from attnc.tools.cli.targets import show_targets
 
 BOTH = pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
@@ -185,7 +185,7 @@ def test_a_saved_or_cached_kernel_launches_without_being_lowered(
     kernel.save(tmp_path / "saved")
     driver.sources[kernel._compiled.code] = kernel._compiled
     compiles.forget()
-    monkeypatch.setattr("attnc.search.search", None)
+    monkeypatch.setattr("attnc.compiler.search.search", None)
     for again in (attnc.compile(op, target), attnc.load(tmp_path / "saved")):
         assert_accurate(again(q, transposed(k), v), q, k, v)
     assert compiles.count == 1

@@ -18,7 +18,7 @@ from support.tools import needed
 from test_paged_and_varlen import EVERYTHING, assert_sequences
 
 import attnc
-from attnc.emit import ptxas
+from attnc.backends.gpu.emit import ptxas
 
 on_sm_80 = functools.partial(attnc.attention, target="sm_80")
 

@@ -11,7 +11,7 @@ import attnc
 from attnc.calls.bind import views_of
 from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
-from attnc.op.reference import reference_results
+from attnc.calls.reference import reference_results
 
 
 def assert_equal(a, b):

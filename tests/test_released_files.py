@@ -10,9 +10,9 @@ import pytest
 from support.released import CALLS, PROCESSOR
 
 import attnc
-from attnc import tuned
-from attnc.study.results import Results, Setting
-from attnc.targets import find_target
+from attnc.backends.targets import find_target
+from attnc.compiler import tuned_store
+from attnc.tools.sweep.results import Results, Setting
 
 SAMPLES = Path(__file__).parent / "stored" / "release_1"
 
@@ -49,7 +49,7 @@ def test_the_same_call_is_still_saved_with_the_same_fields(name, tmp_path):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_tuned_schedule_is_found_and_followed(name, compiles, monkeypatch):
-    monkeypatch.setattr(tuned, "processor", lambda: PROCESSOR)
+    monkeypatch.setattr(tuned_store, "processor", lambda: PROCESSOR)
     store = shutil.copytree(SAMPLES / "tuned", compiles.folder / "tuned")
     arrays, options = CALLS[name]()
     report = attnc.compile(attnc.describe(*arrays, **options)).report

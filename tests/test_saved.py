@@ -8,8 +8,8 @@ import pytest
 from mlir.cases import FIXTURES, assert_close, compiled, normal, wrapped_formula
 
 import attnc
-from attnc.saved import folder as saved
-from attnc.targets import find_target
+from attnc.backends.targets import find_target
+from attnc.calls.saved import folder as saved
 
 # Written by release 0.1.0 from wrapped.mlir. Never write it again: users have such folders too.
 VERSION_1 = FIXTURES / "format_1"

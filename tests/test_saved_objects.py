@@ -11,13 +11,13 @@ from mlir.cases import FIXTURES, assert_close, compiled, normal, scores, weighte
 from support.tools import tool
 
 import attnc
-from attnc.compiled import compiled_op
-from attnc.emit import abi
-from attnc.emit.machine_code import object_code
-from attnc.execute import scalars_of
-from attnc.kernel import Kernel
+from attnc.backends import abi
+from attnc.backends.llvm.machine_code import object_code
+from attnc.backends.targets import find_target
+from attnc.calls.kernel import Kernel
+from attnc.calls.plan import scalars_of
+from attnc.compiler.compile import compiled_op
 from attnc.runtime.launch import pack
-from attnc.targets import find_target
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 CASES = {

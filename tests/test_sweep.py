@@ -7,19 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from attnc.checking import Verdict
-from attnc.cli import main
-from attnc.compiled import compiled_op
+from attnc.backends.targets.cpu import host
+from attnc.compiler.compile import compiled_op
+from attnc.compiler.tuned_store import Slot, Stored
 from attnc.errors import DeviceError
 from attnc.ir.dtypes import F32
 from attnc.op.schedule import Schedule
-from attnc.study import measure
-from attnc.study.findings import by_problem, findings
-from attnc.study.grid import Problem, Study
-from attnc.study.results import Results, Setting
-from attnc.targets.cpu import host
-from attnc.tuned import Slot, Stored
-from attnc.tuning.bench import Bench
+from attnc.tools.checking import Verdict
+from attnc.tools.cli import main
+from attnc.tools.sweep import measure
+from attnc.tools.sweep.findings import by_problem, findings
+from attnc.tools.sweep.grid import Problem, Study
+from attnc.tools.sweep.results import Results, Setting
+from attnc.tools.tuning.bench import Bench
 
 SAMPLE = Path(__file__).with_name("stored") / "format_1" / "results.csv"
 SMALL = ["--queries=1", "--keys=24,40", "--head-dims=8", "--tiles=1", "--type=f32", "--heads=1"]

@@ -150,7 +150,7 @@ def test_a_child_forked_while_another_thread_loads_a_kernel_can_load_its_own():
         import os, signal, threading, time
         import numpy as np
         import attnc
-        from attnc.emit.machine_code import llvm_lock
+        from attnc.backends.llvm.machine_code import llvm_lock
 
         q = np.ones((1, 8), "f4")
         first, second = (attnc.compile(attnc.describe(x, x, x)) for x in (q, q.astype("f8")))

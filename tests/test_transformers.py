@@ -11,9 +11,9 @@ from support.marks import thorough
 from transformers import masking_utils as rules
 
 import attnc
-from attnc.transformers.layer import attention_forward
-from attnc.transformers.lazy_mask import LazyMask
-from attnc.transformers.masks import make_mask
+from attnc.frontends.transformers.layer import attention_forward
+from attnc.frontends.transformers.lazy_mask import LazyMask
+from attnc.frontends.transformers.masks import make_mask
 
 SIZES = {
     **{"vocab_size": 100, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2},

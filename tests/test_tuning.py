@@ -18,14 +18,15 @@ from support.running import run_python
 from support.vulkan import adapter
 
 import attnc
-from attnc import api, tuned
-from attnc.checking import Verdict
-from attnc.cli import main
-from attnc.compiled import compiled_op
-from attnc.targets import find_target
-from attnc.targets.cpu import host
-from attnc.tuning.bench import Bench
-from attnc.tuning.climb import Climb
+from attnc.backends.targets import find_target
+from attnc.backends.targets.cpu import host
+from attnc.calls import api
+from attnc.compiler import tuned_store
+from attnc.compiler.compile import compiled_op
+from attnc.tools.checking import Verdict
+from attnc.tools.cli import main
+from attnc.tools.tuning.bench import Bench
+from attnc.tools.tuning.climb import Climb
 
 SAMPLES = Path(__file__).with_name("stored") / "format_1"
 SHAPE = "2x2x1x8xf32,2x2x300x8xf32"
@@ -41,7 +42,7 @@ def forget():
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """An empty one. The cache of kernels stays shared."""
-    monkeypatch.setattr(tuned, "folder", lambda: tmp_path / "tuned")
+    monkeypatch.setattr(tuned_store, "folder", lambda: tmp_path / "tuned")
     forget()
     yield tmp_path / "tuned"
     forget()
@@ -66,12 +67,12 @@ def arrays(rng):
 
 
 def slot_of(op, fixed=None):
-    return tuned.Slot(op.op, fixed or attnc.Schedule(), host(), host().memory_limit_bytes)
+    return tuned_store.Slot(op.op, fixed or attnc.Schedule(), host(), host().memory_limit_bytes)
 
 
 def put(op, **fields):
     schedule = attnc.Schedule(**attnc.compile(op).report["schedule"] | fields)
-    slot_of(op).write(tuned.Stored(schedule, "key=300"), {})
+    slot_of(op).write(tuned_store.Stored(schedule, "key=300"), {})
     forget()
     return schedule
 
@@ -148,17 +149,17 @@ def test_other_requests_do_not_get_it(rng, arrays, monkeypatch):
     slots = [
         *map(slot_of, [op, *others]),
         slot_of(op, attnc.Schedule(fused=False)),
-        tuned.Slot(op.op, attnc.Schedule(), host(), 4096),
-        tuned.Slot(op.op, attnc.Schedule(), replace(host(), name="scalar"), 4 << 20),
+        tuned_store.Slot(op.op, attnc.Schedule(), host(), 4096),
+        tuned_store.Slot(op.op, attnc.Schedule(), replace(host(), name="scalar"), 4 << 20),
     ]
-    monkeypatch.setattr(tuned, "processor", lambda: "another")
+    monkeypatch.setattr(tuned_store, "processor", lambda: "another")
     slots.append(slot_of(op))
     assert len({slot.path for slot in slots}) == len(slots)
 
 
 def test_a_repeated_call_does_not_look_in_the_store(rng, arrays, monkeypatch):
     attnc.attention(*arrays)
-    monkeypatch.setattr(tuned, "folder", None)
+    monkeypatch.setattr(tuned_store, "folder", None)
     check(*arrays)
     check(*qkv(rng, 1, 301, d=8))
 
@@ -300,7 +301,7 @@ def test_a_saved_kernel_keeps_the_schedule_that_it_was_compiled_with(arrays, tmp
 
 
 def test_format_1_is_still_read(arrays, store, monkeypatch):
-    monkeypatch.setattr(tuned, "processor", lambda: "x86_64 znver3, 256-bit vectors")
+    monkeypatch.setattr(tuned_store, "processor", lambda: "x86_64 znver3, 256-bit vectors")
     shutil.copytree(SAMPLES / "tuned", store)
     assert key_tile(attnc.describe(*arrays)) == 16
     assert key_tile(attnc.describe(*arrays, mask=np.ones(300, bool), softcap=9.0)) == 8
@@ -323,12 +324,12 @@ def sampled_slots(rng):
         slot_of(attnc.describe(q, k, v, causal=True, q_offset="end", **mods)),
         slot_of(attnc.describe(q, *pages, page_table=table, kv_lengths=[90, 41])),
         slot_of(plain.with_static_lengths()),
-        tuned.Slot(plain.op, attnc.Schedule(query_tile=32, subgroups=(2, 1, 1)), gpu, 32768),
+        tuned_store.Slot(plain.op, attnc.Schedule(query_tile=32, subgroups=(2, 1, 1)), gpu, 32768),
     ]
 
 
 def test_every_kind_of_request_still_finds_its_file_in_format_1(rng, store, monkeypatch):
-    monkeypatch.setattr(tuned, "processor", lambda: "x86_64 znver3, 256-bit vectors")
+    monkeypatch.setattr(tuned_store, "processor", lambda: "x86_64 znver3, 256-bit vectors")
     shutil.copytree(SAMPLES / "tuned", store)
     found = [slot.read().schedule for slot in sampled_slots(rng)]
     assert [(x.key_tile, x.subgroups) for x in found] == [*[(24, None)] * 3, (32, (2, 1, 1))]
@@ -394,7 +395,7 @@ def test_concurrent_writers_lose_nothing_and_readers_see_whole_entries(arrays, s
 
     def write(number):
         for slot in (slot_of(op), slot_of(op, attnc.Schedule(query_tile=number))):
-            slot.write(tuned.Stored(attnc.Schedule(key_tile=number), str(number) * 50), {})
+            slot.write(tuned_store.Stored(attnc.Schedule(key_tile=number), str(number) * 50), {})
             schedule, sizes = slot.read()
             assert sizes == str(schedule.key_tile) * 50
 
@@ -412,9 +413,9 @@ def test_a_store_that_cannot_be_written_stops_only_tuning(arrays, store):
 
 def test_the_store_is_not_in_the_default_cache(monkeypatch):
     monkeypatch.undo()
-    assert tuned.folder() == Path(os.environ["ATTNC_CACHE_DIR"]) / "tuned"
+    assert tuned_store.folder() == Path(os.environ["ATTNC_CACHE_DIR"]) / "tuned"
     monkeypatch.delenv("ATTNC_CACHE_DIR")
-    assert tuned.folder().parent == Path(platformdirs.user_data_dir("attnc"))
+    assert tuned_store.folder().parent == Path(platformdirs.user_data_dir("attnc"))
 
 
 def test_bad_input(rng, arrays, store):

@@ -12,10 +12,10 @@ from support.random_calls import random_calls
 from support.running import emulated, interpreted, lowering_of, native
 
 import attnc
-from attnc import headroom
+from attnc.calls import headroom
 from attnc.runtime import launch
 from attnc.runtime.free_memory import free_bytes
-from attnc.tuning.bench import Bench
+from attnc.tools.tuning.bench import Bench
 
 UNFUSED = attnc.Schedule(fused=False)
 MODS = {

@@ -13,7 +13,7 @@ from test_paged_and_varlen import EVERYTHING
 from test_skipping import check_random_mask
 
 import attnc
-from attnc import gradients
+from attnc.calls import gradients
 
 FEATURES = {
     "all": {},

@@ -10,9 +10,10 @@ from test_paged_and_varlen import EVERYTHING, assert_sequences
 from test_vulkan import SMALL, on_vulkan
 
 import attnc
-from attnc.devices.vulkan import pacing, shader
-from attnc.devices.vulkan.transfer import Image
-from attnc.op.arrays import view_of
+from attnc.calls.cutting import pacing
+from attnc.runtime.arrays.view import view_of
+from attnc.runtime.devices.vulkan import shader
+from attnc.runtime.devices.vulkan.transfer import Image
 
 
 @pytest.fixture

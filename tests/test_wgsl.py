@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from support.vulkan import adapter
 
-from attnc.devices.vulkan.shader import Dispatch, LoopsCutShort, Resident, Shader
-from attnc.emit.abi import gpu_signature
-from attnc.emit.wgsl import wgsl
+from attnc.backends.abi import gpu_signature
+from attnc.backends.gpu.wgsl.module import wgsl
 from attnc.ir import gpu_ops as gpu
 from attnc.ir import ops
 from attnc.ir.builder import building, current
 from attnc.ir.dtypes import BOOL, BY_LONG_NAME, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64
 from attnc.ir.nodes import Shared, Tensor
 from attnc.ir.verify import verify
-from attnc.op.arrays import view_of
+from attnc.runtime.arrays.view import view_of
+from attnc.runtime.devices.vulkan.shader import Dispatch, LoopsCutShort, Resident, Shader
 from attnc.runtime.emulator import emulate
 
 THREADS = 32

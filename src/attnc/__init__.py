@@ -7,14 +7,15 @@ Every other submodule is private, and may change in any release.
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from attnc.api import attention, paged_attention, reference, varlen_attention
+from attnc.calls.api import attention, paged_attention, reference, varlen_attention
+from attnc.calls.kernel import compile, describe, load
+from attnc.calls.merging import merge
+from attnc.calls.mods.tracing import table
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
-from attnc.kernel import compile, describe, load, read_mlir
-from attnc.merging import merge
+from attnc.frontends.mlir import read_mlir
 from attnc.op.schedule import Schedule
-from attnc.op.tracing import table
 from attnc.runtime.cores import set_num_threads
-from attnc.tuning import tune
+from attnc.tools.tuning import tune
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,6 @@
 """`python -m attnc`."""
 
-from attnc.cli import main
+from attnc.tools.cli import main
 
 if __name__ == "__main__":
     main()

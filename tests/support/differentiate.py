@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from attnc import gradients
+from attnc.calls import gradients
 from support.arrays import as_numpy
 
 

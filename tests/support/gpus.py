@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from attnc.backends.targets.gpu import GPUS
+from attnc.calls.plan import scalars_of
 from attnc.calls.prepare import by_regime
-from attnc.execute import scalars_of
-from attnc.op.arrays import view_of
+from attnc.compiler.search import search
+from attnc.runtime.arrays.view import view_of
 from attnc.runtime.emulator import emulate
-from attnc.search import search
-from attnc.targets.gpu import GPUS
 from support.running import _prepared
 
 ALL = GPUS | {

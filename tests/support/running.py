@@ -10,21 +10,21 @@ from pathlib import Path
 import numpy as np
 
 import attnc
+from attnc.backends.cpu.module import signature_of
+from attnc.backends.cpu.pipeline import Lowering
+from attnc.backends.targets.cpu import host, scalar
+from attnc.backends.targets.gpu import GPUS
 from attnc.calls.bind import views_of
 from attnc.calls.options import Options
+from attnc.calls.plan import Ready, ready_for, scalars_of
 from attnc.calls.prepare import by_regime, prepare
-from attnc.compiled import compiled_op
-from attnc.devices import Emulated
-from attnc.emit.cpu_module import signature_of
-from attnc.execute import Ready, ready_for, scalars_of
-from attnc.op.arrays import view_of
-from attnc.pipeline import Lowering
+from attnc.compiler.compile import compiled_op
+from attnc.compiler.search import search
+from attnc.runtime.arrays.view import view_of
+from attnc.runtime.devices import Emulated
 from attnc.runtime.interpreter import interpret
 from attnc.runtime.jit import Executable
 from attnc.runtime.launch import Launch
-from attnc.search import search
-from attnc.targets.cpu import host, scalar
-from attnc.targets.gpu import GPUS
 
 LEVELS = ("tile", "lane")
 # LLVM splits or joins vectors as it must, so this machine can run the code of any width.

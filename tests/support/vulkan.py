@@ -7,9 +7,9 @@ from functools import cache
 
 import pytest
 
-from attnc import api
-from attnc.devices.vulkan.adapter import chosen_adapter
+from attnc.calls import api
 from attnc.errors import DeviceError
+from attnc.runtime.devices.vulkan.adapter import chosen_adapter
 
 
 @cache
@@ -25,7 +25,7 @@ def adapter(**limits):
 def use(monkeypatch, **limits):
     """Until the test ends, `target="vulkan"` means an adapter with these limits."""
     chosen = adapter(**limits)
-    monkeypatch.setattr("attnc.devices.vulkan.adapter.chosen_adapter", lambda: chosen)
+    monkeypatch.setattr("attnc.runtime.devices.vulkan.adapter.chosen_adapter", lambda: chosen)
     api._recent.clear()
     return chosen
 

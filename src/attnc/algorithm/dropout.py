@@ -7,7 +7,7 @@ hashed apart, and only one round of mixing is left to do for each score.
 
 from __future__ import annotations
 
-from attnc.algorithm.problem import Coordinates, Entry
+from attnc.algorithm.addressing import Coordinates, Entry
 from attnc.ir import ops
 from attnc.ir.dtypes import U32
 from attnc.ir.nodes import Operand, Value

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from attnc.algorithm import softmax
+from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
+from attnc.algorithm.mask_ranges import Survey, is_worth_a_survey
 from attnc.algorithm.mods import apply_formula
-from attnc.algorithm.problem import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.scores import Run, piece_of, run_of, stages_values
 from attnc.algorithm.softmax import Softmax
-from attnc.algorithm.survey import Survey, is_worth_a_survey
 from attnc.algorithm.sweep import sweep
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building

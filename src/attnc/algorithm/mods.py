@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnc.algorithm.problem import Problem
+from attnc.algorithm.addressing import Problem
 from attnc.ir import ops
 from attnc.ir.builder import COMPARISONS, current
 from attnc.ir.derivatives import slope_of

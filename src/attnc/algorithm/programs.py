@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from attnc.algorithm.backward import backward
+from attnc.algorithm.backward.program import backward
 from attnc.algorithm.forward import forward
 from attnc.algorithm.unfused import unfused
 from attnc.ir.nodes import Program

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
+from attnc.algorithm.addressing import Coordinates, Entry, Problem
 from attnc.algorithm.mods import apply_formula, formula_slope, narrowed
-from attnc.algorithm.problem import Coordinates, Entry, Problem
 from attnc.algorithm.softmax import Scores, Values
 from attnc.ir import ops
 from attnc.ir.dtypes import BOOL, I8, I32

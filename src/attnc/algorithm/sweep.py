@@ -8,8 +8,8 @@ from math import inf
 from typing import TypeAlias
 
 from attnc.algorithm import softmax
+from attnc.algorithm.addressing import Entry
 from attnc.algorithm.dropout import dropped
-from attnc.algorithm.problem import Entry
 from attnc.algorithm.scores import Run, Scorer
 from attnc.algorithm.softmax import Softmax
 from attnc.ir import ops

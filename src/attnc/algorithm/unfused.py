@@ -17,9 +17,9 @@ from collections.abc import Callable, Sequence
 from math import inf
 
 from attnc.algorithm import softmax
+from attnc.algorithm.addressing import unravel
 from attnc.algorithm.dropout import dropped
 from attnc.algorithm.forward import Forward, Part
-from attnc.algorithm.problem import unravel
 from attnc.algorithm.scores import Run, Scorer
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.sweep import Visit, in_blocks, on_grid

@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.calls.call import Call
 from attnc.calls.indexing import INDEX_OPTIONS, index_arrays, indices, per_entry
+from attnc.calls.mods.traced import Trace
+from attnc.calls.mods.tracing import trace_mod
 from attnc.calls.options import Options, flag, pair, real, reals, window_side
 from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, F32, F64, DType
-from attnc.op.arrays import View, is_gpu_tensor, is_torch, view_of
 from attnc.op.attention_op import GROUP, AttentionOp
-from attnc.op.call import Call
 from attnc.op.formula import SMALL, Formula
-from attnc.op.traced import Trace
-from attnc.op.tracing import trace_mod
+from attnc.runtime.arrays.view import View, is_gpu_tensor, is_torch, view_of
 
 
 class Mods(NamedTuple):

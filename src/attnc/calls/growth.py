@@ -10,14 +10,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from attnc.calls.bind import positions
+from attnc.calls.call import Call
 from attnc.calls.identity import steady_settings
 from attnc.calls.indexing import index_arrays
 from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.calls.shapes import padded
-from attnc.op.arrays import View, view_of
 from attnc.op.attention_op import PAGE, TOKEN
-from attnc.op.call import Call
+from attnc.runtime.arrays.view import View, view_of
 
 _MOST_PATTERNS = 128
 _patterns: dict[Hashable, Call] = {}

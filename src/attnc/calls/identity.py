@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from attnc.calls.call import Call
 from attnc.calls.options import Options
-from attnc.op.arrays import fingerprints, is_gpu_tensor, is_torch, view_of, wants_gradient
-from attnc.op.call import Call
 from attnc.op.schedule import Schedule
+from attnc.runtime.arrays.view import fingerprints, is_gpu_tensor, is_torch, view_of, wants_gradient
 
 _PLAIN = frozenset({type(None), bool, int, float, str, Schedule})
 _MOST_ELEMENTS = 1 << 14  # a larger page table means so much work that checking it hardly counts

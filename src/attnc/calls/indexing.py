@@ -14,8 +14,8 @@ import numpy as np
 
 from attnc.calls.options import Options, integers
 from attnc.errors import InputError
-from attnc.op.arrays import is_gpu_tensor, view_of
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
+from attnc.runtime.arrays.view import is_gpu_tensor, view_of
 
 Indices: TypeAlias = Any  # dense 64-bit integers, in NumPy or in a torch tensor on a GPU
 INDEX_OPTIONS = ("q_starts", "kv_starts", "page_table", "kv_lengths", "q_offset")

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 
 from attnc.calls.options import Options
 from attnc.errors import InputError, UnsupportedError
-from attnc.op.arrays import View
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, Names, infer_roles
+from attnc.runtime.arrays.view import View
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]
 _LAYOUT = re.compile(r"([a-zA-Z]*),([a-zA-Z]*),([a-zA-Z]*)(?:,([a-zA-Z]*))?->([a-zA-Z]*)")

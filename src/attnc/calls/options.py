@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnc.errors import InputError
-from attnc.op.arrays import LISTS, from_list, is_gpu_tensor, view_of
 from attnc.op.schedule import Schedule
+from attnc.runtime.arrays.view import LISTS, from_list, is_gpu_tensor, view_of
 
 _NO_SCHEDULE = Schedule()
 

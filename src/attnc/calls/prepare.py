@@ -10,12 +10,12 @@ from functools import lru_cache
 import numpy as np
 
 from attnc.calls.bind import Mods, bind, trace_mods
+from attnc.calls.call import Call
 from attnc.calls.layouts import Dims, Maps, maps_for
 from attnc.calls.options import Options, flag
 from attnc.calls.shapes import padded, read_sizes
 from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, F32, FLOATS, DType
-from attnc.op.arrays import View
 from attnc.op.attention_op import (
     FEW_ROWS,
     GROUP,
@@ -27,7 +27,7 @@ from attnc.op.attention_op import (
     infer_roles,
     regime_for,
 )
-from attnc.op.call import Call
+from attnc.runtime.arrays.view import View
 
 _op = lru_cache(maxsize=1024)(AttentionOp)  # an equal op is checked once
 _roles = lru_cache(maxsize=1024)(infer_roles)

@@ -9,9 +9,9 @@ import numpy as np
 
 from attnc.calls.layouts import Dims
 from attnc.errors import DeviceError, InputError
-from attnc.op.arrays import View
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN
-from attnc.op.places import where
+from attnc.runtime.arrays.places import where
+from attnc.runtime.arrays.view import View
 
 _WORDS = {"q": "queries", "k": "keys", "h": "heads", "d": "head_dim", "v": "value_dim"}
 _WORDS |= {PAGE: "pages", SLOT: "page size", TOKEN: "tokens", KV_TOKEN: "tokens"}

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,3 +84,13 @@ ALL = (*FLOATS, BOOL, I8, I16, I32, I64, U8, U16, U32, U64)
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_LONG_NAME = {dtype.long_name: dtype for dtype in ALL}
 UNSIGNED = {1: U8, 2: U16, 4: U32, 8: U64}
+
+
+def saturated(values: Array, dtype: np.dtype[Any]) -> Array:
+    """`values.astype(dtype)`, where a float too large for an integer type gives the nearest."""
+    if values.dtype.kind != "f" or dtype.kind not in "iu":
+        return values.astype(dtype)
+    limits = np.iinfo(dtype)
+    inside = np.where((values > limits.min) & (values < limits.max), values, 0).astype(dtype)
+    low, high = dtype.type(limits.min), dtype.type(limits.max)
+    return np.where(values >= limits.max, high, np.where(values <= limits.min, low, inside))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnc.errors import ScheduleError
 
@@ -50,6 +50,14 @@ class Schedule:
     def __str__(self) -> str:
         given = ((field.name, getattr(self, field.name)) for field in fields(self))
         return ", ".join(f"{name}={value}" for name, value in given if value is not None)
+
+
+class Advice(NamedTuple):
+    """The schedule that a file gives."""
+
+    schedule: Schedule
+    for_gpu: bool
+    instructions: tuple[str, ...] = ()  # the matrix instructions, as the file spells them
 
 
 def schedule_to_json(schedule: Schedule) -> dict[str, Any]:

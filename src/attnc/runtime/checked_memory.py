@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from attnc.op.arrays import View
-from attnc.op.reference import Array
+from attnc.ir.dtypes import Array
+from attnc.runtime.arrays.view import View
 
 
 class OutOfBounds(Exception):

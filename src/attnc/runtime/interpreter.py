@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from attnc.ir.dtypes import Array, saturated
 from attnc.ir.lane_ops import ARENA, WORKSPACE
 from attnc.ir.nodes import Axes, Axis, Block, Op, Program, Tensor, Value
 from attnc.ir.ops import identity
-from attnc.op.arrays import View, view_of
-from attnc.op.reference import Array, saturated
+from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.checked_memory import CheckedMemory, OutOfBounds
 
 

@@ -7,13 +7,15 @@ import itertools
 import sys
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import llvmlite.binding as llvm
 
-from attnc.emit import abi
-from attnc.emit.machine_code import llvm_lock, target_machine
+from attnc.backends import abi
+from attnc.backends.artifact import Artifact
+from attnc.backends.llvm.machine_code import llvm_lock, target_machine
+from attnc.backends.targets.cpu import Cpu, host
 from attnc.errors import DeviceError
-from attnc.targets.cpu import Cpu, host
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Workspace = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -65,3 +67,14 @@ class Executable:
         self.address: int = self._loaded[name]
         self.entry = _Entry(self.address)
         self.workspace_bytes = _Workspace(self._loaded[f"{name}_workspace"])
+
+
+_loaded: WeakKeyDictionary[Artifact, Executable] = WeakKeyDictionary()
+
+
+def loaded(artifact: Artifact) -> Executable:
+    if artifact not in _loaded:
+        check_runs_here(artifact.target)  # type: ignore[arg-type]
+        facts = artifact.signature, artifact.report["memory_bytes"], artifact.entry
+        _loaded[artifact] = Executable(artifact.code, *facts)
+    return _loaded[artifact]

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from attnc.emit import abi
-from attnc.op.arrays import View
+from attnc.backends import abi
+from attnc.runtime.arrays.view import View
 from attnc.runtime.cores import thread_limit
 from attnc.runtime.jit import Executable
 from attnc.runtime.threads import relax_address, run_parallel

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from attnc import devices
-from attnc.emit import abi
-from attnc.op.arrays import view_of
+from attnc.backends import abi
+from attnc.runtime import devices
+from attnc.runtime.arrays.view import view_of
 from attnc.runtime.launch import pack
 from support.ptx import Module
 

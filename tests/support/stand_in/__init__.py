@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from attnc import api
-from attnc.devices import cards
+from attnc.calls import api
+from attnc.runtime.devices import cards
 from support.stand_in.driver import Cuda, Hip
 from support.tools import tool
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnc.emit import hsaco
-from attnc.emit.abi import FIRST_ITEM, gpu_symbol
+from attnc.backends.abi import FIRST_ITEM, gpu_symbol
+from attnc.backends.gpu.emit import hsaco
 from attnc.ir.dtypes import U8
-from attnc.op.arrays import View
+from attnc.runtime.arrays.view import View
 from attnc.runtime.emulator.global_memory import GlobalMemory
 from attnc.runtime.emulator.machine import _Run
 from support import ptx

@@ -8,9 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from attnc.ir.dtypes import F32, DType
+from attnc.ir.dtypes import F32, Array, DType, saturated
 from attnc.ir.nodes import Op
-from attnc.op.reference import Array, saturated
 from attnc.runtime.emulator.lanes import Violation, first, held_as
 from attnc.runtime.interpreter import ELEMENTWISE
 

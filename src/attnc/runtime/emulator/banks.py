@@ -10,10 +10,10 @@ from collections import Counter
 
 import numpy as np
 
+from attnc.backends.targets.gpu import Gpu
+from attnc.ir.dtypes import Array
 from attnc.ir.nodes import Shared
-from attnc.op.reference import Array
 from attnc.runtime.emulator.lanes import Access
-from attnc.targets.gpu import Gpu
 
 _BANKS = 32
 _WORD_BYTES = 4

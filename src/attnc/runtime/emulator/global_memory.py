@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
+from attnc.ir.dtypes import Array
 from attnc.ir.gpu_ops import WIDEST_ACCESS_BYTES
-from attnc.op.arrays import View, view_of
-from attnc.op.reference import Array
+from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.emulator.lanes import WORDS, Access
 
 

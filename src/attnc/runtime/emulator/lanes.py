@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnc.ir.dtypes import UNSIGNED, DType
-from attnc.op.reference import Array
+from attnc.ir.dtypes import UNSIGNED, Array, DType
 
 # One NumPy element for each width of access. They are only ever copied.
 WORDS = {size: np.dtype(f"u{size}" if size < 16 else "c16") for size in (1, 2, 4, 8, 16)}

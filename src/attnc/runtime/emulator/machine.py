@@ -13,10 +13,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from attnc.backends.targets.gpu import Gpu
+from attnc.ir.dtypes import Array
 from attnc.ir.nodes import Block, Kernel, Op, Program, Shared, Tensor, Value
 from attnc.ir.printer import Printer
-from attnc.op.arrays import view_of
-from attnc.op.reference import Array
+from attnc.runtime.arrays.view import view_of
 from attnc.runtime.emulator import matrices
 from attnc.runtime.emulator.arithmetic import Function, converted, function_of
 from attnc.runtime.emulator.banks import Banks
@@ -31,7 +32,6 @@ from attnc.runtime.emulator.lanes import (
     spread,
 )
 from attnc.runtime.emulator.shared_memory import SharedMemory, access_bytes
-from attnc.targets.gpu import Gpu
 
 _BATCH_THREADS = 4096  # enough to hide NumPy's cost per call, and few enough to stay in cache
 

@@ -12,8 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnc.ir.dtypes import F16, DType
-from attnc.op.reference import Array
+from attnc.ir.dtypes import F16, Array, DType
 from attnc.runtime.emulator.arithmetic import widened
 from attnc.runtime.emulator.lanes import Violation
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnc.ir.dtypes import Array
 from attnc.ir.nodes import Kernel, Op, Shared
-from attnc.op.reference import Array
 from attnc.runtime.emulator.lanes import WORDS, Access, Violation, first
 
 # A stamp is an epoch plus a thread. Epochs are multiples of _EPOCH.

@@ -1,0 +1,87 @@
+"""One tile of the backward pass: its weights, computed again, and the gradient of its scores.
+
+    d_weights = d_out v^T
+    d_scores  = weights * (d_weights - delta)
+    d_scaled  = d_scores * slope            the slope of the softcap and of score_mod
+
+Dropout zeroes the same elements of d_weights as it did of the weights that met V.
+"""
+
+from __future__ import annotations
+
+from math import inf
+from typing import NamedTuple
+
+from attnc.algorithm.addressing import Entry
+from attnc.algorithm.backward.row_terms import RowTerms, Terms
+from attnc.algorithm.dropout import dropped
+from attnc.algorithm.scores import Run, Scorer, piece_of
+from attnc.ir import ops
+from attnc.ir.nodes import Axis, Value
+from attnc.op.schedule import Tiling
+
+
+class Retraced(NamedTuple):
+    weights: Value  # after dropout
+    d_scores: Value  # which is also the gradient of a float mask
+    d_scaled: Value
+
+
+class Retracer(Scorer):
+    def __init__(self, entry: Entry, owned: Run, tiling: Tiling, row_terms: RowTerms) -> None:
+        super().__init__(entry, owned, tiling)
+        self._load_once("value_dim")
+        self._row_terms = row_terms
+        self._hides = self._op.hides_keys or self._op.score_mod is not None
+        self._terms: dict[Axis, Terms] = {}
+        self._factors: dict[tuple[str, Axis, Axis], Value] = {}
+        if self.owns_rows:
+            self._terms_of(owned)
+
+    def columns(self, role: str, piece: Value) -> Run:
+        """A tile of a gradient's columns. If it can be, it is the axis that scores sum over."""
+        size, tile = max(getattr(self._op, role), 1), self.tiling.value_tile
+        if tile >= size and role in self._whole:
+            return self._whole[role][0]
+        return piece_of(self.entry, role, min(tile, size), piece * tile)
+
+    def retrace(self, run: Run, mixed: Value, inside: Value | None = None) -> Retraced:
+        """Where `inside` is false, scores are hidden too."""
+        terms = self._terms_of(self.owned if self.owns_rows else run)
+        mean, v_scale = -terms.delta, self._problem.factor("v_scale")
+        scaled = self.scaled(run)
+        surplus = ops.fma(self._dot_products("value_dim", run), v_scale, mean).named("surplus")
+        scores = self.hidden(self.modified(scaled, run), run, mixed)
+        weights = terms.weights(scores if inside is None else ops.where(inside, scores, -inf))
+        at = {**self.owned.at, **run.at}
+        surviving = dropped(weights.named("weights"), self.entry, at)
+        d_scores, slope = weights * dropped(surplus, self.entry, at, mean), self.slope(scaled, run)
+        gradients = [d_scores, d_scores if slope.constant == 1 else d_scores * slope]
+        if self._hides:  # a hidden key's K or V may hold NaN
+            gradients = [ops.where(weights.eq(0), 0, x) for x in gradients]
+        return Retraced(surviving, *(x.named("d_scores") for x in gradients))
+
+    def factor(self, name: str, run: Run, dims: Run) -> Value:
+        """One copy serves both products that read it. A row that sees no key may hold NaN."""
+        key = (name, run.axis, dims.axis)
+        if key not in self._factors:
+            if self._hides and self.tiling.guards_values and not self.owns_rows:
+                shift, vectors = self._terms_of(run).shift, self._stream(name, run, dims)
+                unused = shift.eq(inf)
+                # A sink gives an empty row an lse. But a NaN that met a key would have spoiled it.
+                if name == "q" and "d_sinks" in self._op.results:
+                    unused |= vectors.ne(vectors) & shift.eq(shift)
+                self._factors[key] = ops.where(unused, 0, vectors)
+            else:
+                self._factors[key] = super().factor(name, run, dims)
+        return self._factors[key].named(name)
+
+    def harmless(self, k: Value) -> Value:
+        """K, to be multiplied by d_scores. A NaN that a row can see has spoiled those already."""
+        guards = self._hides and self.tiling.guards_values
+        return ops.where(abs(k) < inf, k, 0).named("k") if guards else k
+
+    def _terms_of(self, rows: Run) -> Terms:
+        if rows.axis not in self._terms:
+            self._terms[rows.axis] = self._row_terms.load(self.entry, rows)
+        return self._terms[rows.axis]

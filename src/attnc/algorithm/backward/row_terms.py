@@ -1,0 +1,157 @@
+"""The first kernel of the backward pass: three numbers for each row, kept in a workspace.
+
+    weight = exp(score - shift - excess)
+    delta  = sum(d_out * out) - d_lse
+
+As a rule `shift` is the lse and `excess` is zero. But a huge lse has rounded away the logarithm
+of its total: n keys at the most negative float have that float as their lse, and would each
+weigh 1. Such rows are swept again for their peak and total. A row that sees no key has a shift
+of infinity, so all its weights are zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import inf
+from typing import NamedTuple
+
+from attnc.algorithm import softmax
+from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
+from attnc.algorithm.scores import Run, Scorer, piece_of, run_of
+from attnc.algorithm.softmax import Softmax
+from attnc.algorithm.sweep import Carried, over_visible
+from attnc.ir import ops
+from attnc.ir.builder import Builder
+from attnc.ir.dtypes import BOOL
+from attnc.ir.nodes import Tensor, Value
+from attnc.op.attention_op import TOKEN
+from attnc.op.schedule import Tiling
+
+LARGEST_TRUSTED_LSE = 128  # its rounding moves a weight by up to 32 units in the last place
+
+
+class Terms(NamedTuple):
+    shift: Value
+    excess: Value
+    delta: Value
+
+    def weights(self, scores: Value) -> Value:
+        """A score may have been rounded otherwise in the forward pass, and so exceed the lse."""
+        return ops.exp_nonpositive(ops.minimum(0, scores - self.shift - self.excess))
+
+
+def all_rows(problem: Problem) -> Value:
+    """Of every batch entry together."""
+    return problem.count([axis for dim in problem.op.operands["lse"].dims for axis in dim])
+
+
+def row_number(entry: Entry, at: Coordinates) -> Value:
+    """Which of `all_rows` lies at these coordinates. An entry's rows are neighbours."""
+    problem, roles = entry.problem, entry.problem.op.roles
+    first = entry.index * problem.count(roles.query)
+    if TOKEN in problem.op.indirect:
+        token, _ = entry.indices("lse", dict.fromkeys(roles.query, ops.const(0)))
+        first = (entry.at["h"] * problem.size(TOKEN) + token) * entry.rows_per_query
+    return first + problem.flat(roles.query, at)
+
+
+def with_owned(
+    entry: Entry, name: str, tiling: Tiling, tile: Value, body: Callable[[Run], None]
+) -> None:
+    """Run `body` on this tile of the entry's rows or keys, if it has so many."""
+    problem, roles = entry.problem, entry.problem.op.roles
+    axes, length = roles.query, entry.rows
+    if name == "key":
+        axes, length = roles.key, entry.keys * problem.per_position(roles.key, problem.op.names.key)
+    start = tile * tiling.query_tile
+    count = ops.minimum(length - start, tiling.query_tile)
+
+    def run() -> None:
+        axis = ops.span(name, tiling.query_tile, count, across_lanes=True)
+        body(run_of(entry, axes, axis, start))
+
+    ops.when(count > 0, run)
+
+
+class RowTerms:
+    def __init__(self, builder: Builder, problem: Problem, tiling: Tiling) -> None:
+        self._problem, self._op, self._tiling = problem, problem.op, tiling
+        self._tensors = [
+            builder.declare(Tensor(name, self._op.sum_type, 1, 0, True, (all_rows(problem),)))
+            for name in Terms._fields
+        ]
+        tiles = ops.ceil_div(problem.count(self._op.roles.query), tiling.query_tile)
+
+        def run(item: Value) -> None:
+            batch, tile = unravel(item, [tiles])
+            entry = Entry(problem, batch)
+            with_owned(entry, "row", tiling, tile, lambda rows: self._prepare(entry, rows))
+
+        builder.kernel("prepare", problem.count(self._op.roles.batch) * tiles, run)
+
+    def load(self, entry: Entry, rows: Run) -> Terms:
+        number = row_number(entry, rows.at)
+        return Terms(*(ops.load(tensor, [number]).named(tensor.name) for tensor in self._tensors))
+
+    def _prepare(self, entry: Entry, rows: Run) -> None:
+        lse = ops.broadcast(entry.load("lse", rows.at), (rows.axis,))
+        is_empty, zeros = lse.eq(-inf), ops.full((rows.axis,), 0, lse.dtype)
+        is_huge = (abs(lse) > LARGEST_TRUSTED_LSE) & (abs(lse) < inf)
+
+        def recount() -> Sequence[Value]:
+            peak, total, _ = self._recount(entry, rows)
+            return ops.where(is_huge, peak, lse), ops.where(is_huge, ops.log(total), 0)
+
+        # With only some of the keys at hand, the lse is all that there is to go by.
+        recounts = ops.reduce("or", is_huge, rows.axis) & self._problem.scalar("all_keys", BOOL)
+        shift, excess = ops.branch(recounts, recount, lambda: (lse, zeros))
+        delta = self._delta(entry, rows)
+        (delta,) = ops.branch(
+            ops.present(self._problem.tensors["d_lse"]),
+            lambda: [delta - entry.load("d_lse", rows.at)],
+            lambda: [delta],
+        )
+        terms = Terms(ops.where(is_empty, inf, shift), excess, ops.where(is_empty, 0, delta))
+        for tensor, term in zip(self._tensors, terms, strict=True):
+            number = row_number(entry, rows.at)
+            ops.store(tensor, [number], term if number.axes else ops.reduce("add", term, rows.axis))
+        if "d_sinks" in self._op.results:  # a sink is a key whose value is zero
+            entry.store("d_sinks", rows.at, terms.weights(self._sink(entry, rows)) * -terms.delta)
+
+    def _sink(self, entry: Entry, rows: Run) -> Value:
+        head = self._problem.flat(self._op.names.head, {**entry.at, **rows.at})
+        return ops.load(self._problem.tensors["sinks"], [head])
+
+    def _delta(self, entry: Entry, rows: Run) -> Value:
+        op, step = self._op, min(self._tiling.head_tile, max(self._op.value_dim, 1))
+
+        def add(start: Value, total: Carried) -> Carried:
+            columns = piece_of(entry, "value_dim", step, start)
+            d_out, out = (
+                entry.load(name, {**rows.at, **columns.at}).to(op.sum_type)
+                for name in ("d_out", "out")
+            )
+            if self._tiling.subgroups:  # a GPU's matrix instruction has no such form
+                return [total[0] + ops.reduce("add", d_out * out, columns.axis)]
+            # Summed as d_weights is, so the two cancel exactly in a row that sees one key.
+            return [total[0] + ops.contract(d_out, out, columns.axis)]
+
+        return ops.loop(0, op.value_dim, step, [ops.full((rows.axis,), 0, op.sum_type)], add)[0]
+
+    def _recount(self, entry: Entry, rows: Run) -> Softmax:
+        """The softmax state of `rows`, with no values in it."""
+        dtype, scorer = self._op.sum_type, Scorer(entry, rows, self._tiling)
+        nothing = ops.const(0, dtype)
+
+        def absorb(carried: Carried, keys: Run, mixed: Value) -> Carried:
+            scores = scorer.visible_scores(scorer.scores(keys), keys, mixed)
+            state = Softmax(carried[0], carried[1], nothing)
+            return softmax.absorb(state, scores, lambda weights, onto: nothing)[:2]
+
+        initial = [ops.full((rows.axis,), number, dtype) for number in (-inf, 0)]
+        keys = entry.key_range(rows.start, ops.extent_of(rows.axis))
+        peak, total = over_visible(scorer, *keys, initial, absorb)
+        state = Softmax(peak, total, nothing)
+        if "d_sinks" in self._op.results:
+            return softmax.merge(state, softmax.single(self._sink(entry, rows), nothing))
+        return state

@@ -1,0 +1,1 @@
+"""From tile IR to code. Any tile program will do."""

@@ -1,0 +1,36 @@
+"""What a back end hands to a device: the code, and all that launching it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from attnc.backends.abi import ENTRY, Signature
+from attnc.backends.launch_plan import LaunchPlan
+from attnc.backends.targets.cpu import Cpu
+from attnc.backends.targets.gpu import Gpu
+from attnc.errors import UnsupportedError
+from attnc.ir.nodes import Program
+
+
+@dataclass(frozen=True, eq=False)
+class Artifact:
+    target: Cpu | Gpu
+    code: bytes
+    signature: Signature
+    report: dict[str, Any]
+    entry: str = ENTRY
+    plan: LaunchPlan | None = None  # for a GPU
+    lower: Callable[[], Any] | None = None  # gives its stages; code that was loaded has none
+
+    @property
+    def lane(self) -> Program:
+        """What the code was made from. It is large, so only the latest few are kept."""
+        if self.lower is None:
+            raise UnsupportedError(
+                "A saved kernel holds only machine code, which cannot be emulated; "
+                "compile its op with emulate=True."
+            )
+        lane: Program = self.lower().lane
+        return lane

@@ -1,0 +1,114 @@
+"""The entry point that every thread calls: it claims items until none are left.
+
+Items are numbered through all of a program's kernels. A thread that finds a kernel exhausted
+waits until the items that others have claimed are done. It never waits for a thread to arrive,
+so any number of threads, at any times, give the same result.
+"""
+
+from __future__ import annotations
+
+from attnc.backends import abi
+from attnc.backends.targets.cpu import Cpu
+
+# Denormal numbers cost a hundred cycles each on some processors. These lines make the thread
+# treat them as zero, and put the caller's settings back.
+_FLUSH = {
+    "x86_64": (
+        """\
+  %saved = alloca i32
+  %wanted = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %saved)
+  store i32 40896, ptr %wanted ; 0x9fc0: flush, round to nearest, trap on nothing
+  call void @llvm.x86.sse.ldmxcsr(ptr %wanted)""",
+        "  call void @llvm.x86.sse.ldmxcsr(ptr %saved)",
+        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
+    ),
+    "aarch64": (
+        """\
+  %saved = call i64 @llvm.aarch64.get.fpcr()
+  call void @llvm.aarch64.set.fpcr(i64 16777216) ; 1 << 24: flush""",
+        "  call void @llvm.aarch64.set.fpcr(i64 %saved)",
+        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
+    ),
+}
+
+_ENTRY = """\
+define void @{name}(i64 %thread, i64 %unused, ptr %block) #0 {{
+start:
+{flush}
+  %claimed = getelementptr i64, ptr %block, i64 {abi.CLAIMED}
+  %finished = getelementptr i64, ptr %block, i64 {abi.FINISHED}
+  %arenas.word = getelementptr i64, ptr %block, i64 {abi.ARENAS}
+  %arenas = load ptr, ptr %arenas.word
+  %stride.word = getelementptr i64, ptr %block, i64 {abi.ARENA_STRIDE}
+  %stride = load i64, ptr %stride.word
+  %offset = mul i64 %thread, %stride
+  %arena = getelementptr i8, ptr %arenas, i64 %offset
+  %ticket.0 = atomicrmw add ptr %claimed, i64 1 monotonic
+  %first.0 = add i64 0, 0
+  br label %begin.0
+{kernels}
+begin.{count}:
+{restore}
+  ret void
+}}
+
+define internal void @wait(ptr %block, i64 %goal) noinline #0 {{
+start:
+  %finished = getelementptr i64, ptr %block, i64 {abi.FINISHED}
+  %relax.word = getelementptr i64, ptr %block, i64 {abi.RELAX}
+  %relax = load ptr, ptr %relax.word
+  %can_relax = icmp ne ptr %relax, null
+  br label %look
+look:
+  %looks = phi i64 [0, %start], [%more, %again], [%more, %rest]
+  %done = load atomic i64, ptr %finished acquire, align 8
+  %reached = icmp sge i64 %done, %goal
+  br i1 %reached, label %leave, label %again
+again:
+  %more = add i64 %looks, 1
+  %tired = icmp sgt i64 %more, 20000
+  %rests = and i1 %tired, %can_relax
+  br i1 %rests, label %rest, label %look
+rest:
+  call void %relax()
+  br label %look
+leave:
+  ret void
+}}
+
+{declarations}"""
+
+_KERNEL = """\
+begin.{k}:
+  %items.{k} = call i64 @items{k}(ptr %block)
+  %first.{next} = add i64 %first.{k}, %items.{k}
+  br label %claim.{k}
+claim.{k}:
+  %ticket.{next} = phi i64 [%ticket.{k}, %begin.{k}], [%another.{k}, %work.{k}]
+  %done.{k} = phi i64 [0, %begin.{k}], [%one_more.{k}, %work.{k}]
+  %is_ours.{k} = icmp slt i64 %ticket.{next}, %first.{next}
+  br i1 %is_ours.{k}, label %work.{k}, label %end.{k}
+work.{k}:
+  %item.{k} = sub i64 %ticket.{next}, %first.{k}
+  call void @kernel{k}(ptr %block, ptr %arena, i64 %item.{k})
+  %one_more.{k} = add i64 %done.{k}, 1
+  %another.{k} = atomicrmw add ptr %claimed, i64 1 monotonic
+  br label %claim.{k}
+end.{k}:
+  %before.{k} = atomicrmw add ptr %finished, i64 %done.{k} release
+  call void @wait(ptr %block, i64 %first.{next})
+  br label %begin.{next}"""
+
+
+def entry_function(name: str, kernels: int, target: Cpu) -> str:
+    flush, restore, declarations = _FLUSH.get(target.architecture, ("", "", ""))
+    return _ENTRY.format(
+        name=name,
+        abi=abi,
+        flush=flush,
+        restore=restore,
+        declarations=declarations,
+        count=kernels,
+        kernels="\n".join(_KERNEL.format(k=k, next=k + 1) for k in range(kernels)),
+    )

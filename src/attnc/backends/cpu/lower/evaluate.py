@@ -1,0 +1,211 @@
+"""Compute a tile at one place of a loop nest: a scalar or one vector of it, in lane IR."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from attnc.backends.access import contiguous_axis, indices_of
+from attnc.backends.convert import convert, in_memory, in_registers
+from attnc.backends.cpu.lower.plan import Slot
+from attnc.backends.cpu.lower.positions import At, Place
+from attnc.backends.cpu.lower.steps import Access, Buffer, Sink
+from attnc.backends.elementary import EXPANSIONS
+from attnc.backends.targets.cpu import Cpu
+from attnc.ir import lane_ops, ops
+from attnc.ir.builder import current
+from attnc.ir.dtypes import BOOL, I32, INDEX, DType
+from attnc.ir.lane_ops import ARENA, WORKSPACE, shuffle, splat
+from attnc.ir.nodes import Axes, Axis, Op, Operand, Tensor, Value, lane_axes
+
+
+@dataclass
+class Context:
+    """What is known while one program is turned into lane IR."""
+
+    target: Cpu
+    scalars: dict[Value, Value] = field(default_factory=dict)  # tile IR to lane IR
+    slots: dict[Buffer, Slot] = field(default_factory=dict)
+    workspaces: dict[Tensor, tuple[Value, list[Value]]] = field(default_factory=dict)
+    # For each loop that is open: the depth of its body, and whether this is its first trip.
+    loops: list[tuple[int, Value]] = field(default_factory=list)
+
+    def extent(self, axis: Axis) -> Value:
+        return ops.const(axis.size) if axis.extent is None else self.scalars[axis.extent]
+
+    def address(self, tensor: Tensor, indices: Sequence[Value]) -> tuple[Tensor, Value]:
+        if tensor in self.workspaces:
+            memory, (offset, strides) = WORKSPACE, self.workspaces[tensor]
+        else:
+            memory, offset = tensor, ops.const(0)
+            strides = [ops.stride(tensor, dim) for dim in range(tensor.rank)]
+        terms = [
+            index * (tensor.dtype.size_bytes if dim == tensor.unit_dim else strides[dim])
+            for dim, index in enumerate(indices)
+        ]
+        return memory, _sum_outermost_first([offset, *terms])
+
+
+def _sum_outermost_first(terms: Sequence[Value]) -> Value:
+    """In this order the builder can move the sum's beginning out of the inner loops."""
+    first, *rest = sorted(terms, key=lambda term: term.depth)
+    return sum(rest, first)
+
+
+def existing_lanes(at: At) -> Value:
+    assert at.count is not None
+    return ops.iota(lane_axes(at.width)[0], I32) < at.count.to(I32)
+
+
+class Evaluator:
+    """Remembers what it has computed, so it serves one straight run of code."""
+
+    def __init__(
+        self,
+        context: Context,
+        sources: Mapping[Value, Buffer],
+        offsets: Mapping[Access, Value] | None = None,
+    ) -> None:
+        self._offsets = offsets or {}
+        self._context = context
+        self._sources = sources
+        self._known: dict[tuple[object, ...], Value] = {}
+
+    def assume(self, tile: Value, place: Place, value: Value) -> None:
+        self._known[tile, *(place[axis] for axis in tile.axes)] = value
+
+    def at(self, tile: Value, place: Place) -> Value:
+        if tile in self._context.scalars:
+            return self._context.scalars[tile]
+        key = (tile, *(place[axis] for axis in tile.axes))
+        if key not in self._known:
+            self._known[key] = self._compute(tile, place)
+        return self._known[key]
+
+    def emit(self, sink: Sink, place: Place, value: Value) -> None:
+        """Write `value`, which is the sink's tile at `place`."""
+        axes = sink.into.tile.axes if sink.into else sink.value.axes
+        _, at = _vector_axis(axes, place)
+        value = splat(value.to(in_memory(value.dtype)), at.width)
+        if sink.into:
+            lane_ops.write(ARENA, self._buffer_offset(sink.into, place), value)
+        else:
+            assert sink.op is not None
+            self._store(sink.op, place, value)
+
+    def _compute(self, tile: Value, place: Place) -> Value:
+        if tile in self._sources:
+            return self._read_back(self._sources[tile], place)
+        op = tile.op
+        assert op is not None
+        match op.name:
+            case "const":
+                return ops.const(tile.constant, tile.dtype)
+            case "param":
+                return current().scalar(op.attrs["name"], tile.dtype)
+            case "present":
+                return ops.present(op.attrs["tensor"])
+            case "stride":
+                return ops.stride(**op.attrs)
+            case "iota":
+                return _indices(place[tile.axes[0]]).to(tile.dtype)
+            case "load":
+                return self._load(op, place)
+        operands = [self.at(operand, place) for operand in op.operands]
+        match op.name:
+            case "broadcast" | "keep":
+                return operands[0]
+            case "cast":
+                return convert(operands[0], op.operands[0].dtype, tile.dtype, self._context.target)
+            case "bitcast":
+                return operands[0].bits_as(in_registers(tile.dtype))
+            case name if name in EXPANSIONS:
+                return EXPANSIONS[name](*operands)
+        return current().apply(op.name, *operands)
+
+    def _buffer_offset(self, buffer: Buffer, place: Place, spread: Axis | None = None) -> Value:
+        slot = self._context.slots[buffer]
+        terms = [ops.const(slot.offset_bytes)]
+        for axis, stride in slot.strides_bytes.items():
+            index = _indices(place[axis]) if axis is spread else place[axis].index
+            if slot.panel and axis is buffer.lane:
+                terms.append(index // slot.panel.lanes * slot.panel.stride_bytes)
+                index %= slot.panel.lanes
+            terms.append(index * stride)
+        return _sum_outermost_first(terms)
+
+    def _read_back(self, buffer: Buffer, place: Place) -> Value:
+        axis, at = _vector_axis(buffer.tile.axes, place)
+        stored = in_memory(buffer.tile.dtype)
+        if axis is None or axis is buffer.lane:
+            value = lane_ops.read(ARENA, self._buffer_offset(buffer, place), stored, at.width)
+        else:
+            value = lane_ops.gather(ARENA, self._buffer_offset(buffer, place, axis), stored)
+        return _from_memory(value, buffer.tile.dtype)
+
+    def address(self, op: Op, indices: Sequence[Value], place: Place) -> tuple[Tensor, Value]:
+        tensor = op.attrs["tensor"]
+        summed = self._offsets.get((tensor, tuple(indices)))
+        if summed is None:
+            return self._context.address(tensor, [self.at(x, place) for x in indices])
+        rest = [ops.const(0) if x in self._sources else self.at(x, place) for x in indices]
+        memory, offset = self._context.address(tensor, rest)
+        return memory, offset + self.at(summed, place)
+
+    def _load(self, op: Op, place: Place) -> Value:
+        (tile,) = op.results
+        stored = in_memory(tile.dtype)
+        axis, at = _vector_axis(tile.axes, place)
+        if axis is not None and axis is not contiguous_axis(op):
+            memory, offsets = self.address(op, indices_of(op), _safe(place))
+            offsets = _existing_or_first(splat(offsets, at.width), at)
+            return _from_memory(lane_ops.gather(memory, offsets, stored), tile.dtype)
+        memory, offset = self.address(op, indices_of(op), _safe(place, first_of=axis))
+        if at.count is None or at.count.constant is None:
+            value = lane_ops.read(memory, offset, stored, at.width, at.count)
+        else:
+            value = lane_ops.read(memory, offset, stored, at.count.constant)
+            value = shuffle(value, value, [min(i, value.lanes - 1) for i in range(at.width)])
+        return _from_memory(value, tile.dtype)
+
+    def _store(self, op: Op, place: Place, value: Value) -> None:
+        axis, at = _vector_axis(op.operands[0].axes, place)
+        if axis is not None and axis is not contiguous_axis(op):
+            memory, offsets = self.address(op, indices_of(op), place)
+            offsets = _existing_or_first(splat(offsets, at.width), at)
+            lane_ops.scatter(memory, offsets, _existing_or_first(value, at))
+            return
+        memory, offset = self.address(op, indices_of(op), _safe(place, first_of=axis))
+        if at.count is None or at.count.constant is None:
+            lane_ops.write(memory, offset, value, at.count)
+        else:
+            lane_ops.write(memory, offset, shuffle(value, value, range(at.count.constant)))
+
+
+def _vector_axis(axes: Axes, place: Place) -> tuple[Axis | None, At]:
+    wide = ((axis, place[axis]) for axis in axes if place[axis].width > 1)
+    return next(wide, None) or (None, At(ops.const(0)))
+
+
+def _indices(at: At) -> Value:
+    lanes: Operand = ops.iota(lane_axes(at.width)[0], INDEX) if at.width > 1 else 0
+    return at.index + lanes
+
+
+def _safe(place: Place, first_of: Axis | None = None) -> Place:
+    """The place by which to address a tensor: every row exists, and `first_of` is one lane."""
+    return {
+        axis: At(at.index) if axis is first_of else at if at.safe is None else At(at.safe)
+        for axis, at in place.items()
+    }
+
+
+def _existing_or_first(vector: Value, at: At) -> Value:
+    """Lanes past the edge repeat the first, so a gather or a scatter needs no mask."""
+    if at.count is None:
+        return vector
+    return ops.where(existing_lanes(at), vector, shuffle(vector, vector, [0]))
+
+
+def _from_memory(value: Value, dtype: DType) -> Value:
+    return value.ne(0) if dtype is BOOL else value

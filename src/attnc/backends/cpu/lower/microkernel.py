@@ -1,0 +1,199 @@
+"""Contractions as register blocks, in the two forms that `products.py` describes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from attnc.backends.access import lookahead
+from attnc.backends.cpu.lower.evaluate import Context, Evaluator, existing_lanes
+from attnc.backends.cpu.lower.permute import sum_each
+from attnc.backends.cpu.lower.positions import At, Place, visit, walk
+from attnc.backends.cpu.lower.prefetch import Lookahead
+from attnc.backends.cpu.lower.products import Product
+from attnc.backends.cpu.lower.steps import Nest, Sink
+from attnc.ir import ops
+from attnc.ir.lane_ops import quotient, splat
+from attnc.ir.nodes import Axis, Value
+
+_RUN = 128  # a longer sum is made of runs of this length, which keeps its rounding error down
+_LINES_PER_SHARE = 8
+
+
+class MicroKernel:
+    def __init__(self, context: Context, nest: Nest) -> None:
+        assert nest.product is not None
+        self._context = context
+        self._nest = nest
+        self._product = product = nest.product
+        self._zero = ops.const(0, product.op.results[0].dtype)
+        self._width = product.vector_lanes if product.dot else 1  # of one step along `over`
+        is_rare = len(product.op.operands) > 2  # leaving terms out need not be quick
+        # An operand that streams through in vectors is prefetched as fast as it is used up. One
+        # that every block reads again is prefetched a part to each block.
+        loads = {x: load for x in product.op.operands if not is_rare and (load := lookahead(x))}
+        streams = {x for x in loads if x in product.direct and product.lane in x.axes}
+        ahead = [Lookahead(load, interleaves=True) for x, load in loads.items() if x in streams]
+        self._streamed = {tile: tile.exists(self._evaluator()) for tile in ahead}
+        self._reused = [
+            Lookahead(load, interleaves=False) for x, load in loads.items() if x not in streams
+        ]
+        self._unroll = 1 if is_rare else _unroll(product, streams=bool(streams))
+        # With a copy of the block for the edge, the others need not mind which rows exist.
+        minds = len(nest.sinks) > 1 or any(product.rows in x.axes for x in product.direct)
+        self._peels = minds and not (streams or is_rare)
+
+    def emit(self) -> None:
+        product, extent = self._product, self._context.extent
+        plain = [axis for axis in self._nest.axes if axis not in (product.lane, product.rows)]
+        steps = [(axis, extent(axis), 1, False) for axis in plain]
+        if product.lane:
+            from_tensor = not product.dot and any(product.lane in x.axes for x in product.direct)
+            steps.append((product.lane, extent(product.lane), product.block_lanes, from_tensor))
+        visit(steps, {}, self._strip)
+
+    def _strip(self, place: Place) -> None:
+        """The blocks at these lanes. A nest's further sinks reduce the result over their rows."""
+        product, reductions = self._product, self._nest.sinks[1:]
+        if product.rows is None:
+            self._block(place)
+            return
+        rows = product.rows
+
+        def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
+            values = self._block({**place, rows: at})
+            return [_fold(sink, at, values, x) for sink, x in zip(reductions, totals, strict=True)]
+
+        empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
+        extent = self._context.extent(rows)
+        totals = walk(ops.const(0), extent, product.block_rows, empty, absorb, peel=self._peels)
+        for sink, total in zip(reductions, totals, strict=True):
+            self._evaluator().emit(sink, place, total)
+
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._context, self._nest.sources, self._nest.offsets)
+
+    def _number(self, place: Place, axis: Axis | None) -> Value:
+        """Which step along `axis` this is."""
+        return quotient(place[axis].index, place[axis].width) if axis else ops.const(0)
+
+    def _block(self, place: Place) -> list[Value]:
+        """Compute and write one block, and give its rows."""
+        product = self._product
+        for tile in self._reused:
+            self._fetch_for_block(tile, place)
+        rows = _one_by_one(place, product.rows)
+        sums = self._dot(rows) if product.dot else self._outer(rows)
+        evaluator, sink, values = self._evaluator(), self._nest.sinks[0], []
+        for row, total in zip(rows, sums, strict=True):
+            evaluator.assume(product.op.results[0], row, total)
+            value = evaluator.at(sink.value, row)
+            if sink.into:
+                evaluator.emit(sink, row, value)
+            else:
+                self._context.scalars[sink.value] = value
+            values.append(value)
+        return values
+
+    def _fetch_for_block(self, tile: Lookahead, place: Place) -> None:
+        """The blocks that exist share out the upcoming tile, so the fewer, the more each takes."""
+        product, context = self._product, self._context
+
+        def count(axis: Axis | None, step: int) -> Value:
+            return quotient(context.extent(axis) + (step - 1), step) if axis else ops.const(1)
+
+        per_strip = count(product.rows, product.block_rows)
+        blocks = ops.maximum(per_strip * count(product.lane, product.block_lanes), 1)
+        share = _LINES_PER_SHARE * tile.line_elements
+        shares = quotient(tile.wanted_elements(context) + (share - 1), share)
+        each = quotient(shares + blocks - 1, blocks)
+        block = self._number(place, product.lane) * per_strip + self._number(place, product.rows)
+
+        def fetch(number: Value) -> None:
+            tile.fetch_share(self._evaluator(), number, share, range(share))
+
+        ops.repeat(block * each, ops.minimum(block * each + each, shares), 1, fetch)
+
+    def _sums(self, places: Sequence[Place], start: Value, stop: Value) -> Sequence[Value]:
+        """For each place, the sum of the terms from `start` up to `stop`."""
+        product = self._product
+
+        def add(at: At, sums: Sequence[Value]) -> Sequence[Value]:
+            evaluator, updated = self._evaluator(), []
+            if at.unrolled is not None:
+                self._prefetch(places[0], at, at.unrolled)
+            for place, total in zip(places, sums, strict=True):
+                here = {**place, product.over: at}
+                a, b, *conditions = (evaluator.at(x, here) for x in product.op.operands)
+                grown = ops.fma(a, b, total)
+                if at.count is not None:
+                    conditions.append(existing_lanes(at))
+                for condition in conditions:
+                    grown = ops.where(condition, grown, total)
+                updated.append(grown)
+            return updated
+
+        zeros = [splat(self._zero, self._width if product.dot else product.block_lanes)]
+        at_edge = self._peels and any(at.safe is not None for at in places[-1].values())
+        unroll = 1 if at_edge else self._unroll
+        return walk(start, stop, self._width, zeros * len(places), add, unroll=unroll, peel=True)
+
+    def _prefetch(self, place: Place, at: At, past: int) -> None:
+        """As many lines as this step uses up. It is `past` positions into a trip of the loop."""
+        product, lanes = self._product, self._product.block_lanes
+
+        def fetch(tile: Lookahead) -> None:
+            evaluator = self._evaluator()
+            if not product.dot:
+                steps = self._number(place, product.lane) * product.over.size + (at.index - past)
+                part = range(past * lanes, (past + 1) * lanes)
+                tile.fetch_share(evaluator, steps // self._unroll, self._unroll * lanes, part)
+            elif product.lane and past % tile.line_elements == 0:
+                for row in range(lanes):
+                    tile.fetch(evaluator, place[product.lane].index + row, at.index)
+
+        for tile, exists in self._streamed.items():
+            ops.when(exists, functools.partial(fetch, tile))
+
+    def _outer(self, rows: Sequence[Place]) -> Sequence[Value]:
+        over, extent = self._product.over, self._context.extent(self._product.over)
+        if over.size <= 2 * _RUN or over.extent is not None:
+            return self._sums(rows, ops.const(0), extent)
+
+        def add_run(start: Value, sums: Sequence[Value]) -> Sequence[Value]:
+            parts = self._sums(rows, start, ops.minimum(start + _RUN, extent))
+            return [total + part for total, part in zip(sums, parts, strict=True)]
+
+        zeros = [splat(self._zero, self._product.block_lanes)] * len(rows)
+        return ops.loop(0, extent, _RUN, zeros, add_run)
+
+    def _dot(self, rows: Sequence[Place]) -> Sequence[Value]:
+        product, places = self._product, []
+        for row in rows:
+            columns = _one_by_one(row, product.lane)
+            places += columns + columns[-1:] * (product.block_lanes - len(columns))
+        sums = self._sums(places, ops.const(0), self._context.extent(product.over))
+        return sum_each(sums, product.block_lanes)
+
+
+def _fold(sink: Sink, at: At, values: Sequence[Value], total: Value) -> Value:
+    """Reduce the rows that exist into `total`."""
+    for row, value in zip(at.rows(), values, strict=True):
+        if row.safe is not None:
+            value = ops.where(row.safe.eq(row.index), value, sink.identity())
+        total = sink.combine(total, value)
+    return total
+
+
+def _unroll(product: Product, *, streams: bool) -> int:
+    """A trip that streams should use up whole lines or rows, to keep its prefetches cheap."""
+    if not streams:
+        return 2
+    if product.dot:  # only whole trips prefetch, so leave no steps over
+        steps = max(1, product.over.size // product.vector_lanes)
+        return next((n for n in range(10, 3, -1) if steps % n == 0), min(steps, 8))
+    return 4 if product.block_lanes > 16 else 8
+
+
+def _one_by_one(place: Place, axis: Axis | None) -> list[Place]:
+    return [{**place, axis: at} for at in place[axis].rows()] if axis else [place]

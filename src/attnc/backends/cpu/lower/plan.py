@@ -1,0 +1,174 @@
+"""Pack a kernel's buffers into one arena, by lifetime.
+
+Two buffers clash if one is written while the other is still to be read. Buffers that a copy
+joins, or where a nest can overwrite its own source, become one if they do not clash. The rest
+are laid out first-fit, largest first. `arena_bytes` is the one memory figure: the search tests
+it, the runtime allocates it and the report prints it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attnc.backends.cpu.lower.steps import Buffer, Control, Nest, Step, nests_in
+from attnc.backends.targets.cpu import CACHE_LINE_BYTES
+from attnc.ir.nodes import Axis
+
+
+class Panel(NamedTuple):
+    lanes: int
+    stride_bytes: int
+
+
+class _Shape(NamedTuple):
+    size_bytes: int
+    strides_bytes: dict[Axis, int]
+    panel: Panel | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A stretch of the arena.
+
+    A matrix may lie in panels: strips a few vectors wide, each contiguous, so that a register
+    block reads and writes memory in order. Its strides then hold within one panel.
+    """
+
+    name: str
+    buffer: Buffer  # one of those that live here; they all have its type and layout
+    offset_bytes: int
+    size_bytes: int
+    strides_bytes: dict[Axis, int]
+    panel: Panel | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    slots: dict[Buffer, Slot]
+    arena_bytes: int
+
+
+def plan(steps: Sequence[Step]) -> Plan:
+    nests = list(nests_in(steps))
+    liveness = _Liveness()
+    liveness.before(steps, set())
+    groups = _coalesce(nests, liveness)
+    room = _room(nests)
+    widest = _widest_steps(nests)
+    shapes = {
+        group: _shape(group[0], room, max(widest[buffer] for buffer in group))
+        for group in dict.fromkeys(groups.values())
+    }
+    slots: dict[Buffer, Slot] = {}
+    for group, shape in sorted(shapes.items(), key=lambda item: -item[1].size_bytes):
+        rivals = {x for own in group for x in liveness.clashes[own] | liveness.touches[own]}
+        offset = 0
+        for slot in sorted((slots[x] for x in rivals if x in slots), key=lambda s: s.offset_bytes):
+            if slot.offset_bytes < offset + shape.size_bytes:
+                offset = max(offset, slot.offset_bytes + slot.size_bytes)
+        labels = dict.fromkeys(filter(None, (buffer.tile.label for buffer in group)))
+        slot = Slot("/".join(labels) or "temporary", group[0], offset, *shape)
+        slots |= dict.fromkeys(group, slot)
+    return Plan(slots, max((s.offset_bytes + s.size_bytes for s in slots.values()), default=0))
+
+
+class _Liveness:
+    def __init__(self) -> None:
+        self.clashes: dict[Buffer, set[Buffer]] = defaultdict(set)
+        # Pairs that may lie exactly on each other, but must not overlap in any other way.
+        self.touches: dict[Buffer, set[Buffer]] = defaultdict(set)
+
+    def before(self, steps: Sequence[Step], live: set[Buffer]) -> set[Buffer]:
+        """The buffers that are live before `steps`, given those that are live after."""
+        for step in reversed(steps):
+            if isinstance(step, Nest):
+                self._record(step, live)
+                live = live - step.writes | set(step.sources.values())
+            elif isinstance(step, Control) and step.op.name == "if":
+                live = set().union(*(self.before(block, live) for block in step.blocks))
+            elif isinstance(step, Control):
+                live = live | self.before(step.blocks[0], live)
+                self.before(step.blocks[0], live)  # what one trip reads must survive the one before
+        return live
+
+    def _record(self, nest: Nest, live: set[Buffer]) -> None:
+        for sink in nest.sinks:
+            if sink.into is None:
+                continue
+            spare = nest.pointwise - live if sink.op is None else set()
+            spare |= {nest.copied} if nest.copied else set()
+            for other in (live | nest.writes | set(nest.sources.values())) - {sink.into}:
+                table = self.touches if other in spare - nest.writes else self.clashes
+                table[sink.into].add(other)
+                table[other].add(sink.into)
+
+
+def _coalesce(nests: list[Nest], liveness: _Liveness) -> dict[Buffer, tuple[Buffer, ...]]:
+    groups: dict[Buffer, tuple[Buffer, ...]] = {
+        sink.into: (sink.into,) for nest in nests for sink in nest.sinks if sink.into
+    }
+    copies = [(nest.copied, nest.sinks[0].into) for nest in nests if nest.copied]
+    overwrites = [
+        (source, sink.into)
+        for nest in nests
+        for source in nest.sources.values()
+        for sink in nest.sinks
+        if source in nest.pointwise
+    ]
+    for a, b in copies + overwrites:
+        if b is None or groups[a] is groups[b]:
+            continue
+        alike = (a.tile.dtype, a.order) == (b.tile.dtype, b.order)
+        if alike and all(liveness.clashes[x].isdisjoint(groups[b]) for x in groups[a]):
+            joined = groups[a] + groups[b]
+            groups |= dict.fromkeys(joined, joined)
+    return groups
+
+
+def _room(nests: list[Nest]) -> dict[Axis, int]:
+    """Positions to allow for along each axis, so that no step at an edge needs a mask."""
+    room: dict[Axis, int] = {}
+    for nest in nests:
+        steps = [(nest.lane, nest.width), (nest.turned, nest.width)]
+        if product := nest.product:
+            steps.append((product.rows, product.block_rows))
+            steps.append((product.over, product.vector_lanes if product.dot else 1))
+        for axis, step in steps:
+            if axis is not None:
+                room[axis] = max(room.get(axis, 0), _round_up(axis.size, step))
+    return room
+
+
+def _widest_steps(nests: list[Nest]) -> dict[Buffer, int]:
+    """The most lanes of each buffer that a nest takes at once."""
+    widest: dict[Buffer, int] = defaultdict(int)
+    for nest in nests:
+        for buffer in (*nest.writes, *nest.sources.values()):
+            dot_lanes = nest.product.vector_lanes if nest.product else 1
+            widest[buffer] = max(widest[buffer], nest.width, dot_lanes)
+    return widest
+
+
+def _shape(buffer: Buffer, room: dict[Axis, int], step: int) -> _Shape:
+    strides: dict[Axis, int] = {}
+    size_bytes = buffer.tile.dtype.size_bytes
+    if buffer.lane.across_lanes and len(buffer.order) == 2:
+        other, lane = buffer.order
+        lanes = min(step, room.get(lane, lane.size))
+        strides = {lane: size_bytes, other: size_bytes * lanes}
+        panel_bytes = _round_up(strides[other] * room.get(other, other.size), CACHE_LINE_BYTES)
+        panel = Panel(step, panel_bytes)
+        return _Shape(panel_bytes * -(-room.get(lane, lane.size) // step), strides, panel)
+    for axis in reversed(buffer.order):
+        if strides and axis.size > 8 and size_bytes % (2 * CACHE_LINE_BYTES) == 0:
+            size_bytes += CACHE_LINE_BYTES  # an odd number of lines spreads a column over all sets
+        strides[axis] = size_bytes
+        size_bytes *= room.get(axis, axis.size)
+    return _Shape(_round_up(size_bytes, CACHE_LINE_BYTES), strides)
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step

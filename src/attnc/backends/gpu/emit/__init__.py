@@ -1,0 +1,1 @@
+"""Lane IR as LLVM text for AMD and NVIDIA, and from there to what their drivers load."""

@@ -1,0 +1,75 @@
+"""A GPU lane IR program as an LLVM module, with one entry per kernel as `abi.py` describes.
+
+LLVM ends the process when it meets what a chip cannot do, so that is all refused here.
+"""
+
+from __future__ import annotations
+
+from attnc.backends import abi
+from attnc.backends.gpu.emit.amd_writer import AmdWriter
+from attnc.backends.gpu.emit.nvidia_writer import NvidiaWriter
+from attnc.backends.gpu.emit.writer import GpuWriter, size_bytes
+from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.errors import ScheduleError, UnsupportedError
+from attnc.ir.dtypes import BF16, F16, F32
+from attnc.ir.nodes import Kernel, Op, Program
+from attnc.ir.verify import MalformedProgram
+
+WRITERS: dict[str, type[GpuWriter]] = {"amd": AmdWriter, "nvidia": NvidiaWriter}
+_MOST_PARAMETER_WORDS = 512
+
+
+def gpu_module(program: Program, target: Gpu) -> str:
+    words = abi.gpu_signature(program).words[abi.FIRST_ITEM] + 1
+    if words > _MOST_PARAMETER_WORDS:
+        raise UnsupportedError(
+            f"This kernel has {words:,} addresses, strides and numbers for parameters, and a GPU "
+            f"takes {_MOST_PARAMETER_WORDS}; let its mods capture fewer arrays and numbers."
+        )
+    for kernel in program.kernels:
+        _check(kernel, GPUS[target.name])
+    writer, declarations = WRITERS[target.vendor], dict[str, None]()
+    functions = [writer(declarations, program, each, target).function() for each in program.kernels]
+    return "\n\n".join([f'target triple = "{writer.triple}"', *functions, *declarations]) + "\n"
+
+
+def _check(kernel: Kernel, chip: Gpu) -> None:
+    if kernel.shared_bytes > chip.memory_limit_bytes:
+        raise ScheduleError(
+            f"The kernel {kernel.name} needs {kernel.shared_bytes:,} bytes of shared memory; "
+            f"{chip.name} has {chip.memory_limit_bytes:,}. Choose smaller tiles."
+        )
+    if not 1 <= kernel.threads <= chip.most_threads:
+        raise ScheduleError(
+            f"The kernel {kernel.name} has {kernel.threads:,} threads in a workgroup; "
+            f"{chip.name} allows {chip.most_threads:,}. Choose fewer subgroups."
+        )
+    for op in kernel.body.walk():
+        if not _has_instruction(op, chip):
+            raise MalformedProgram(f"{chip.name} has no instruction for this {op.name}")
+
+
+def _has_instruction(op: Op, chip: Gpu) -> bool:
+    match op.name:
+        case "get":
+            return size_bytes(op.results[0]) in (1, 2, 4, 8, 16)
+        case "put":
+            return size_bytes(op.operands[0]) in (1, 2, 4, 8, 16)
+        case "copy":
+            return chip.copies_async and op.attrs["size_bytes"] in (4, 8, 16)
+        case "wait":
+            return chip.copies_async
+        case "get_matrices":
+            return chip.gets_matrices and size_bytes(op.results[0]) in (4, 8, 16)
+        case "exchange":
+            return size_bytes(op.results[0]) == 4 and 0 <= op.attrs["mask"] < chip.lanes
+        case "uniform":
+            return size_bytes(op.results[0]) == 4
+        case "quick_exp2":
+            return op.results[0].dtype is F32 and op.results[0].lanes == 1
+        case "mma" if matrix := chip.matrix:
+            lanes = [2 ** len(x.elements) for x in (matrix.a, matrix.b, matrix.c)]
+            types = tuple(x.dtype for x in op.operands)
+            known = types in ((F16, F16, F32), (BF16, BF16, F32))
+            return known and [x.lanes for x in op.operands] == lanes
+    return op.name != "mma"

@@ -1,0 +1,116 @@
+"""What is NVIDIA's own in the LLVM text of a kernel."""
+
+from __future__ import annotations
+
+from attnc.backends.gpu.emit.writer import GpuWriter, Typed, size_bytes, type_of, words_type
+from attnc.ir.dtypes import F16
+from attnc.ir.nodes import Op, Value
+
+_LOADS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_NO_UNROLLING = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
+
+
+def _record(element: str, count: int) -> str:
+    """The type of a call that gives `count` results."""
+    return element if count == 1 else "{" + ", ".join([element] * count) + "}"
+
+
+class NvidiaWriter(GpuWriter):
+    triple = "nvptx64-nvidia-cuda"
+    convention = "ptx_kernel"
+    thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
+    workgroup_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"
+    exp2_intrinsic = "llvm.nvvm.ex2.approx.ftz.f32"
+
+    def attributes(self) -> str:
+        # Asked for more than one workgroup at a time, ptxas would spill to make room.
+        return f'"nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"'
+
+    def arena(self) -> str:
+        """The launch gives the size, since a kernel cannot itself declare more than 48 KiB."""
+        self.declarations["@shared = external addrspace(3) global [0 x i8], align 16"] = None
+        return "@shared"
+
+    def loop_hint(self) -> str:
+        """Lane IR is already unrolled, and ptxas would spend registers on doing it again."""
+        self.declarations[_NO_UNROLLING] = None
+        return ", !llvm.loop !0"
+
+    def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
+        """LLVM has no way to ask for a predicated instruction but to spell it out."""
+        (result,), written = op.results, op.attrs["memory"].written
+        size = size_bytes(result)
+        count = max(1, size // 4)
+        outputs = [f"${i}" for i in range(count)]
+        registers = outputs[0] if count == 1 else "{" + ", ".join(outputs) + "}"
+        load = f"ld.global{'' if written else '.nc'}.{_LOADS[size]} {registers}, [${count}];"
+        text = " ".join([*(f"mov.b32 {x}, 0;" for x in outputs), f"@${count + 1} {load}"])
+        constraints = ",".join(["=r"] * count + ["l", "b"] + ["~{memory}"] * written)
+        loaded = self.assign(
+            f'call {_record("i32", count)} asm sideeffect "{text}", "{constraints}"'
+            f"({' '.join(pointer)}, i1 {where})"
+        )
+        if size >= 4:
+            return self._from_words(loaded, result)
+        narrow = f"i{8 * size}"
+        return self.bits((narrow, self.assign(f"trunc i32 {loaded} to {narrow}")), type_of(result))
+
+    def _fields(self, record: str, element: str, count: int) -> list[str]:
+        if count == 1:
+            return [record]
+        kind = _record(element, count)
+        return [self.assign(f"extractvalue {kind} {record}, {i}") for i in range(count)]
+
+    def _from_words(self, record: str, result: Value) -> str:
+        count = size_bytes(result) // 4
+        words = self.vector("i32", self._fields(record, "i32", count))
+        return self.bits((words_type(count), words), type_of(result))
+
+    def write_uniform(self, op: Op) -> str:
+        return self.use(op.operands[0])
+
+    def write_barrier(self, op: Op) -> None:
+        self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", [("i32", "0")])
+
+    def write_copy(self, op: Op) -> None:
+        (offset, start, where), size = op.operands, op.attrs["size_bytes"]
+        arguments = [
+            self.pointer(op.attrs["memory"], self.use(offset)),
+            self.pointer(op.attrs["source"], self.use(start)),
+        ]
+        # Only a copy of 16 bytes may pass by the first-level cache.
+        name = f"llvm.nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}"
+        if not where.constant:  # so many bytes are read, and the rest are zeros
+            taken = self.assign(f"select i1 {self.use(where)}, i32 {size}, i32 0")
+            name, arguments = f"{name}.s", [*arguments, ("i32", taken)]
+        self.call("void", name, arguments)
+
+    def write_wait(self, op: Op) -> None:
+        self.call("void", "llvm.nvvm.cp.async.wait.all", [])
+
+    def write_exchange(self, op: Op) -> str:
+        (value,) = op.operands
+        word = self.bits(self.typed(value), "i32")
+        arguments = [("i32", x) for x in ("-1", word, str(op.attrs["mask"]), "31")]
+        other = self.call("i32", "llvm.nvvm.shfl.sync.bfly.i32", arguments)
+        return self.bits(("i32", other), type_of(value))
+
+    def write_get_matrices(self, op: Op) -> str:
+        (result,) = op.results
+        count, turned = result.lanes // 2, ".trans" if op.attrs["turned"] else ""
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{turned}.b16.p3"
+        pointer = self.pointer(op.attrs["memory"], self.use(op.operands[0]))
+        return self._from_words(self.call(_record("i32", count), name, [pointer]), result)
+
+    def write_mma(self, op: Op) -> str:
+        a, b, c = op.operands
+        suffix, pair = ("f32.f32", "<2 x half>") if a.dtype is F16 else ("bf16", "i32")
+        arguments = []
+        for factor in (a, b):
+            kind = words_type(factor.lanes // 2)
+            words = self.elements((kind, self.bits(self.typed(factor), kind)))
+            arguments += [(pair, self.bits(("i32", word), pair)) for word in words]
+        arguments += [("float", name) for name in self.elements(self.typed(c))]
+        name = f"llvm.nvvm.mma.m16n8k16.row.col.{suffix}"
+        sums = self.call(_record("float", c.lanes), name, arguments)
+        return self.vector("float", self._fields(sums, "float", c.lanes))

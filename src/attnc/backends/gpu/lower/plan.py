@@ -1,0 +1,84 @@
+"""Give each shared buffer of a kernel its place, by lifetime.
+
+`Kernel.shared_bytes` is then the one memory figure: the search tests it, the code declares it and
+the report prints it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from attnc.backends.targets.gpu import Gpu
+from attnc.ir.nodes import Block, Kernel, Op, Shared
+
+
+def plan(kernel: Kernel, target: Gpu, overlays: bool) -> Kernel:
+    """First fit, largest first. Unless it `overlays`, a buffer lives as long as its loop."""
+    lives = _lifetimes(kernel.body, overlays)
+    offsets: dict[Shared, int] = {}
+    for buffer in sorted(lives, key=lambda x: -x.size_bytes):
+        first, last = lives[buffer]
+        rivals = [x for x in offsets if lives[x][0] <= last and first <= lives[x][1]]
+        offset = 0
+        if target.has_arena:
+            for rival in sorted(rivals, key=offsets.__getitem__):
+                if offsets[rival] < offset + buffer.size_bytes:
+                    offset = max(offset, offsets[rival] + rival.size_bytes)
+        else:  # a variable can only pass whole to a buffer of its type
+            taken = {offsets[rival] for rival in rivals}
+            free = (at for x, at in offsets.items() if x.dtype is buffer.dtype and at not in taken)
+            offset = next(free, max((at + x.size_bytes for x, at in offsets.items()), default=0))
+        offsets[buffer] = offset
+    return replace(kernel, offsets_bytes=offsets)
+
+
+def as_variables(kernel: Kernel) -> Kernel:
+    """Buffers that were given one place become one buffer, the largest of them."""
+    owners: dict[int, Shared] = {}
+    names = {x: owners.setdefault(at, x) for x, at in kernel.offsets_bytes.items()}
+    offsets = {owner: at for at, owner in owners.items()}
+    return replace(kernel, body=_renamed(kernel.body, names), offsets_bytes=offsets)
+
+
+def buffers_of(op: Op) -> tuple[Shared, ...]:
+    memory = op.attrs.get("memory")
+    return (memory,) if isinstance(memory, Shared) else op.attrs.get("buffers", ())
+
+
+def _lifetimes(body: Block, overlays: bool) -> dict[Shared, tuple[int, int]]:
+    order = list(body.walk())
+    lives: dict[Shared, tuple[int, int]] = {}
+    for time, op in enumerate(order):
+        for buffer in buffers_of(op):
+            lives[buffer] = (lives.get(buffer, (time,))[0], time)
+    loops = [
+        (time, time + sum(1 for _ in op.blocks[0].walk()))
+        for time, op in enumerate(order)
+        if op.name == "for"
+    ]
+    for buffer, (first, last) in lives.items():
+        around = [(start, end) for start, end in loops if start < first and last <= end]
+        # A loop that the buffer enters or leaves alive may use it on any trip.
+        spans = [x for x in loops if x not in around and x[0] <= last and first <= x[1]]
+        spans += [(first, last), *(() if overlays else around[-1:])]
+        lives[buffer] = (min(start for start, _ in spans), max(end for _, end in spans))
+    return lives
+
+
+def _renamed(block: Block, names: Mapping[Shared, Shared]) -> Block:
+    def rename(op: Op) -> Op:
+        if op.blocks:
+            return with_results(replace(op, blocks=tuple(_renamed(x, names) for x in op.blocks)))
+        if buffers := buffers_of(op):
+            return with_results(replace(op, attrs={**op.attrs, "memory": names[buffers[0]]}))
+        return op
+
+    return replace(block, ops=tuple(map(rename, block.ops)))
+
+
+def with_results(op: Op) -> Op:
+    """Make a changed operation the definition of its results."""
+    for value in op.results:
+        value.op = op
+    return op

@@ -1,0 +1,132 @@
+"""Matrices in shared memory, padded so that threads which act together use different banks.
+
+There are 32 banks of 4 bytes. An access is served in phases of 128 bytes' worth of lanes, and a
+phase takes as many turns as the most words that it wants from one bank.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+from attnc.backends.gpu.lower.elements import Place
+from attnc.backends.gpu.lower.layout import ByThread, round_up
+from attnc.backends.targets.gpu import Gpu
+from attnc.ir.dtypes import DType
+from attnc.ir.nodes import Axis, Shared, Value
+
+_BANKS, _BANK_BYTES = 32, 4
+_ALIGNMENT_BYTES = 16
+_Number = TypeVar("_Number", int, Value)
+
+
+class Pattern(NamedTuple):
+    """Where the threads are in a sheet at one access, and how many elements each moves."""
+
+    row: ByThread
+    column: ByThread
+    lanes: int
+
+
+class Padding(NamedTuple):
+    pitch_bytes: int  # from one row to the next
+    skew_bytes: int  # more, after every eighth row
+
+    def start(self, row: _Number) -> _Number:
+        return row * self.pitch_bytes + (row >> 3) * self.skew_bytes
+
+
+@dataclass(frozen=True)
+class Sheet:
+    memory: Shared
+    rows: Axis
+    columns: Axis  # neighbours in memory
+    padding: Padding
+
+    def offset(self, place: Place) -> Value:
+        """A base and an offset share none of their lowest bits, so they are placed one by one."""
+        row, column, size_bytes = (
+            place[self.rows],
+            place[self.columns],
+            self.memory.dtype.size_bytes,
+        )
+        base = self.padding.start(row.base) + column.base * size_bytes
+        return base + (self.padding.start(row.offset) + column.offset * size_bytes)
+
+
+class Shelves:
+    """Makes the shared buffers of a program, each under a name of its own."""
+
+    def __init__(self, target: Gpu) -> None:
+        self._target = target
+        self._names: Counter[str] = Counter()
+
+    def buffer(self, label: str | None, dtype: DType, shape: dict[str, int], size: int) -> Shared:
+        name = label or "temporary"
+        self._names[name] += 1
+        name += f"_{self._names[name]}" if self._names[name] > 1 else ""
+        return Shared(name, dtype, shape, round_up(size, _ALIGNMENT_BYTES))
+
+    def sheet(
+        self,
+        label: str | None,
+        dtype: DType,
+        rooms: dict[Axis, int],
+        read: Pattern,
+        writes: Sequence[Pattern],
+    ) -> tuple[Sheet, int]:
+        """A sheet with `rooms` for its rows and columns, and which of `writes` suits it best."""
+        (rows, height), (columns, width) = rooms.items()
+        row_bytes = width * dtype.size_bytes
+        padding, chosen = _best(self._target, dtype.size_bytes, row_bytes, read, tuple(writes))
+        shape = {axis.name: room for axis, room in rooms.items()}
+        memory = self.buffer(label, dtype, shape, padding.start(height - 1) + row_bytes)
+        return Sheet(memory, rows, columns, padding), chosen
+
+
+@cache
+def _best(
+    target: Gpu, size_bytes: int, row_bytes: int, read: Pattern, writes: tuple[Pattern, ...]
+) -> tuple[Padding, int]:
+    """The least padding of those with the fewest conflicts. Reads count first: there are more."""
+    least = round_up(row_bytes, _ALIGNMENT_BYTES)
+    paddings = [Padding(least + pad, skew) for pad in range(0, 64, 16) for skew in range(0, 80, 16)]
+    reads = {x: _conflicts(read, x, size_bytes, target.wide_read_lanes) for x in paddings}
+    fewest = min(reads.values())
+    best = [padding for padding in paddings if reads[padding] == fewest]
+    return min(
+        itertools.product(best, range(len(writes))),
+        key=lambda x: (_conflicts(writes[x[1]], x[0], size_bytes), x[1], x[0].start(8)),
+    )
+
+
+def _conflicts(
+    pattern: Pattern, padding: Padding, size_bytes: int, wide_lanes: tuple[int, ...] = (1, 2, 4)
+) -> int:
+    access_bytes, extra = max(pattern.lanes * size_bytes, _BANK_BYTES), 0
+    for phase in _phases(access_bytes, wide_lanes):
+        banks = defaultdict(set)
+        for lane in phase:
+            start = padding.start(pattern.row.of(lane)) + pattern.column.of(lane) * size_bytes
+            banks[start // access_bytes % len(phase)].add(start // access_bytes)
+        extra += max(map(len, banks.values())) - 1
+    return extra
+
+
+def _phases(access_bytes: int, wide_lanes: tuple[int, ...]) -> Iterator[list[int]]:
+    count = _BANKS * _BANK_BYTES // access_bytes
+    first = list(range(count))
+    if access_bytes == 16:
+        first = [0]
+        for step in wide_lanes:
+            first += [lane ^ step for lane in first]
+    left = set(range(_BANKS))
+    while left:
+        lowest = min(left)
+        phase = [lane ^ lowest for lane in first]
+        left.difference_update(phase)
+        yield phase

@@ -1,0 +1,272 @@
+"""Bring a product's operand from a tensor into a sheet, in two steps that may lie far apart.
+
+`begin` starts wide loads, into registers or, where the target can, straight into the sheet.
+`finish` completes them, converting and transposing on the way. Positions that do not exist become
+zeros. Strides arrive at run time, so a loop that moves single elements stands by for any tile
+that turns out not to be aligned.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from attnc.backends import convert
+from attnc.backends.access import contiguous_axis, indices_of
+from attnc.backends.gpu.lower import tensors
+from attnc.backends.gpu.lower.elements import Elements, Place, Position
+from attnc.backends.gpu.lower.layout import ByThread, Grid, log2
+from attnc.backends.gpu.lower.sheets import Pattern, Shelves
+from attnc.ir import gpu_ops, ops
+from attnc.ir.dtypes import BOOL, F32, I32, DType
+from attnc.ir.lane_ops import quotient
+from attnc.ir.nodes import Axis, Op, Value
+
+_SINGLES_AT_ONCE = 4
+_PHASE_BITS = 3  # shared memory serves eight wide accesses at once
+_SECTOR_BITS = 2  # four threads side by side use all that memory delivers at once
+
+
+def plain_load(tile: Value) -> Op | None:
+    """The load that `tile` is, give or take a widening."""
+    while tile.kind == "keep" or (tile.kind == "cast" and tile.dtype is F32):
+        tile = tile.operands[0]
+    is_narrow_float = tile.dtype.is_float and tile.dtype.size_bytes <= F32.size_bytes
+    return tile.op if tile.kind == "load" and is_narrow_float else None
+
+
+def axis_in_memory(tile: Value) -> Axis | None:
+    """The axis along which a loaded tile's elements are likeliest to be neighbours."""
+    load = plain_load(tile)
+    unit_dim = load.attrs["tensor"].unit_dim if load else None
+    if load is None or unit_dim is None:
+        return None
+    return next(iter(indices_of(load)[unit_dim].axes), None)
+
+
+class _Shape(NamedTuple):
+    """How threads share the copying: each takes a block of `block` vectors in each round."""
+
+    along: ByThread
+    across: ByThread
+    block: int
+    rounds: tuple[tuple[int, int], ...]  # where each starts, along and across
+
+
+class Stage:
+    def __init__(
+        self,
+        grid: Grid,
+        shelves: Shelves,
+        tile: Value,
+        dtype: DType,
+        rooms: dict[Axis, int],
+        read: Pattern,
+        may_write_early: bool = True,
+    ) -> None:
+        """`rooms` names the sheet's rows, then its columns."""
+        self._grid, self._tile, self._rooms = grid, tile, rooms
+        self._load, self._dtype = plain_load(tile), dtype
+        rows, columns = rooms
+        self._along = axis_in_memory(tile) or columns
+        self._across = rows if self._along is columns else columns
+        self._turns = self._along is rows
+        self._source = self._load.results[0].dtype if self._load else F32
+        self._raw = dtype if self._source is dtype else convert.in_memory(self._source)
+        self._lanes = self._widest()
+        shapes = list(self._shapes())
+        writes = [
+            Pattern(x.along, x.across, x.block)
+            if self._turns
+            else Pattern(x.across, x.along, self._lanes)
+            for x in shapes
+        ]
+        self.sheet, chosen = shelves.sheet(tile.label, dtype, rooms, read, writes)
+        self._shape = shapes[chosen]
+        self.is_wide = self._lanes > 1 and grid.target.unrolls
+        is_direct = self._source is dtype and not self._turns and may_write_early
+        self.is_async = grid.target.copies_async and self.is_wide and is_direct
+
+    def _widest(self) -> int:
+        if self._load is None or contiguous_axis(self._load) is not self._along:
+            return 1
+        size_bytes = max(self._source.size_bytes, self._dtype.size_bytes)
+        whole = self._rooms[self._along] | self._along.size
+        return min(
+            gpu_ops.WIDEST_ACCESS_BYTES // size_bytes, self._grid.target.vector, whole & -whole
+        )
+
+    def _shapes(self) -> Iterator[_Shape]:
+        """Those with the fewest loads. The first has the most neighbouring threads side by side."""
+        bits, length, width = log2(self._grid.threads), *map(self._rooms.get, self._order)
+        assert length and width
+
+        def rounds(block: int, along: int) -> tuple[range, range]:
+            return range(0, length, self._lanes << along), range(0, width, block << bits - along)
+
+        def loads(choice: tuple[int, int]) -> tuple[int, int, int]:
+            block, along = choice
+            first, second = rounds(block, along)
+            return len(first) * len(second) * block, -block, -along
+
+        blocks = [x for x in (2, 4, 8) if self._turns and x <= self._lanes and width % x == 0]
+        most = min(bits, log2(length // self._lanes))
+        choices = itertools.product(blocks or [1], range(min(_SECTOR_BITS, most), most + 1))
+        block, along = min(choices, key=loads)
+        starts = tuple(itertools.product(*rounds(block, along)))
+        lows = range(along, min(along, 1) - 1, -1)
+        orders = [tuple(range(low, low + bits - along)) for low in lows]
+        # Rows shorter than a phase share it. Padded neighbours would meet in a bank, so the
+        # threads of a phase may take rows that lie further apart.
+        near, far = orders[0][:_PHASE_BITS], orders[0][_PHASE_BITS:]
+        orders += [near[turn:] + near[:turn] + far for turn in range(1, len(near))]
+        for across in orders:
+            side = tuple(bit for bit in range(bits) if bit not in across)
+            yield _Shape(
+                ByThread.along(side, self._lanes), ByThread.along(across, block), block, starts
+            )
+
+    @property
+    def _order(self) -> tuple[Axis, Axis]:
+        return self._along, self._across
+
+    def _blocks(self) -> Iterator[list[Place]]:
+        shape = self._shape
+        along, across = Position.of(shape.along), Position.of(shape.across)
+        for first, second in shape.rounds:
+            yield [
+                {self._along: along.moved(first), self._across: across.moved(second + row)}
+                for row in range(shape.block)
+            ]
+
+    def _inside(self, place: Place) -> Value:
+        first, second = (place[axis].below(room) for axis, room in self._rooms.items())
+        return first & second
+
+    def _is_aligned(self, here: Elements) -> Value:
+        if self._load is None or not self.is_wide:
+            return ops.const(False, BOOL)
+        return tensors.is_aligned(here, self._load, self._lanes)
+
+    def nothing(self) -> list[Value]:
+        """Values of the types that `begin` gives."""
+        if self.is_async or not self.is_wide:
+            return []
+        zero = ops.const(0, F32).to(self._raw) if self._raw.is_float else ops.const(0, self._raw)
+        return [gpu_ops.pack([zero] * self._lanes)] * (len(self._shape.rounds) * self._shape.block)
+
+    def begin(self, here: Elements, wanted: Value | None = None) -> list[Value]:
+        """Gives what `finish` takes. Unless the tile is `wanted`, no tensor is touched."""
+        wanted = ops.const(True, BOOL) if wanted is None else wanted
+        load = self._load
+        if load is None or not self.is_wide:
+            return []
+        if self.is_async:
+            is_aligned = self._is_aligned(here)
+            ops.when(
+                wanted,
+                lambda: ops.when(
+                    is_aligned, lambda: self._copy(here.inner(), load), lambda: self._singly(here)
+                ),
+            )
+            return []
+
+        def get() -> list[Value]:
+            inner = here.inner()
+            places = itertools.chain.from_iterable(self._blocks())
+            return [tensors.get(inner, load, place, self._raw, self._lanes) for place in places]
+
+        return list(ops.branch(wanted & self._is_aligned(here), get, self.nothing))
+
+    def finish(self, here: Elements, vectors: Sequence[Value]) -> None:
+        if self.is_async:
+            gpu_ops.wait(self.sheet.memory)
+        elif not self._grid.target.unrolls:
+            self._in_turns(here)
+        else:
+            ops.when(self._is_aligned(here), lambda: self._put(vectors), lambda: self._singly(here))
+
+    def _copy(self, here: Elements, load: Op) -> None:
+        memory, size_bytes = self.sheet.memory, self._lanes * self._dtype.size_bytes
+        for (place,) in self._blocks():
+            start, exists = tensors.address(here, load, place), here.exists(self._order, place)
+            offset, inside = self.sheet.offset(place), self._inside(place)
+            if inside.constant:
+                gpu_ops.copy(memory, offset, here.tensor(load), start, size_bytes, exists)
+            else:  # a copy cannot be switched off, and this round overhangs the sheet
+                gpu_ops.put(
+                    memory, offset, tensors.get(here, load, place, self._raw, self._lanes), inside
+                )
+
+    def _put(self, vectors: Sequence[Value]) -> None:
+        remaining = iter(vectors)
+        for places in self._blocks():
+            block = [
+                [self._converted(gpu_ops.element(vector, lane)) for lane in range(self._lanes)]
+                for _, vector in zip(places, remaining, strict=False)
+            ]
+            first, inside = places[0], self._inside(places[0])
+            for step, row in enumerate(zip(*block, strict=True) if self._turns else block):
+                place = {**first, self._along: first[self._along].moved(step)}
+                gpu_ops.put(self.sheet.memory, self.sheet.offset(place), gpu_ops.pack(row), inside)
+
+    def _converted(self, x: Value) -> Value:
+        if self._source is self._dtype:
+            return x
+        return convert.convert(x, self._source, F32, self._grid.target).to(self._dtype)
+
+    def _singly(self, outside: Elements) -> None:
+        threads, (length, width) = self._grid.threads, map(self._rooms.__getitem__, self._order)
+        count = length * width
+        at_once = min(_SINGLES_AT_ONCE, -(-count // threads))
+
+        def move(start: Value) -> None:
+            here, moves = outside.inner(), []
+            for turn in range(at_once):
+                number = gpu_ops.thread() + (start.to(I32) + turn * threads)
+                row = quotient(number, length)
+                place = {
+                    self._along: Position(number - row * length, length - 1),
+                    self._across: Position(row, (count + at_once * threads) // length),
+                }
+                moves.append((self.sheet.offset(place), self._single(here, place), number < count))
+            for move in moves:
+                gpu_ops.put(self.sheet.memory, *move)
+
+        ops.repeat(0, count, at_once * threads, move)
+
+    def _in_turns(self, outside: Elements) -> None:
+        """All of the work as one short loop, in which each thread puts one vector."""
+        assert not self._turns
+        load, lanes, threads = self._load, self._lanes, self._grid.threads
+        length, width = map(self._rooms.__getitem__, self._order)
+        per_row, count = length // lanes, length // lanes * width
+        is_aligned = tensors.is_aligned(outside, load, lanes) if load and lanes > 1 else None
+
+        def move(start: Value) -> None:
+            here, number = outside.inner(), gpu_ops.thread() + start.to(I32)
+            row = quotient(number, per_row)
+            along = Position((number - row * per_row) * lanes, length - lanes)
+            place = {self._along: along, self._across: Position(row, (count + threads) // per_row)}
+            places = [place | {self._along: along.moved(lane)} for lane in range(lanes)]
+            if load is None or is_aligned is None:
+                row_of = [self._single(here, place)]
+            else:
+                (vector,) = ops.branch(
+                    is_aligned,
+                    lambda: [tensors.get(here.inner(), load, place, self._raw, lanes)],
+                    lambda: [tensors.gather(here.inner(), load, places, self._raw)],
+                )
+                row_of = [self._converted(gpu_ops.element(vector, lane)) for lane in range(lanes)]
+            inside = True if count % threads == 0 else number < count
+            gpu_ops.put(self.sheet.memory, self.sheet.offset(place), gpu_ops.pack(row_of), inside)
+
+        ops.repeat(0, count, threads, move)
+
+    def _single(self, here: Elements, place: Place) -> Value:
+        if self._load and len(self._load.results[0].axes) == len(self._order):
+            return self._converted(tensors.get(here, self._load, place, self._raw))
+        return ops.where(here.exists(self._order, place), here.at(self._tile, place), 0).to(
+            self._dtype
+        )

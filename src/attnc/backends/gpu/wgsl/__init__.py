@@ -1,0 +1,1 @@
+"""Lane IR as WGSL."""

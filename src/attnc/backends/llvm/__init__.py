@@ -1,0 +1,1 @@
+"""What all targets that go through LLVM share."""

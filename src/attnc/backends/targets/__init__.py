@@ -1,0 +1,22 @@
+"""What the compiler knows about each machine. Data only."""
+
+from __future__ import annotations
+
+from attnc.backends.targets.cpu import PORTABLE, Cpu, host, scalar
+from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.errors import InputError
+
+CPU_NAMES = ("host", "scalar", *PORTABLE)
+
+
+def find_target(name: object) -> Cpu | Gpu:
+    name = name if isinstance(name, str) else repr(name)
+    if name == "host":
+        return host()
+    if name == "scalar":
+        return scalar()
+    if target := PORTABLE.get(name) or GPUS.get(name):
+        return target
+    raise InputError(
+        f"There is no target {name!r}; choose one of {', '.join([*CPU_NAMES, *GPUS])}."
+    )

@@ -1,0 +1,222 @@
+"""The compiler's own face: describe an op or read one, compile it, and call or save the kernel."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attnc.backends.targets import find_target
+from attnc.backends.targets.cpu import Cpu
+from attnc.backends.targets.gpu import Gpu
+from attnc.calls.bind import trace_mods, views_of
+from attnc.calls.call import Call
+from attnc.calls.description import Description
+from attnc.calls.headroom import check_scores_fit
+from attnc.calls.options import Options, checked_schedule, flag
+from attnc.calls.plan import Ready
+from attnc.calls.prepare import by_regime, prepare
+from attnc.compiler.compile import Compiled, Request, compiled_as, compiled_exactly, compiled_op
+from attnc.compiler.file_schedule import advised
+from attnc.errors import InputError, UnsupportedError
+from attnc.op.schedule import Schedule
+from attnc.runtime import devices
+from attnc.runtime.arrays.tracers import ends_the_graph
+from attnc.runtime.arrays.view import fingerprint, is_torch
+
+_MOST_REMEMBERED = 64
+
+
+def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
+    """The op that `attention` would compile for these arguments. Pass it to `compile`."""
+    given = Options().updated(options)
+    views = views_of(q, k, v, given)
+    mods = trace_mods(given, views["q"])
+    call = prepare(views, given, mods)
+    op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
+    return Description(op, call.sizes, given._replace(mask=None, out=None), captured=mods)
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
+        raise InputError(f"{path!r:.200} is not a path; pass a string or a pathlib.Path.")
+    return Path(path)
+
+
+def load(folder: str | os.PathLike[str]) -> Kernel:
+    """The kernel that `Kernel.save` wrote. It is machine code, so load only what you trust."""
+    from attnc.calls.saved.folder import read
+
+    description, compiled = read(checked_path(folder))
+    if isinstance(compiled.target, Cpu):  # a GPU is not looked for until the first call
+        devices.check_runs_here(compiled.target)
+    return Kernel(description, compiled, None)
+
+
+class _Default(str):
+    """It gives way to a target that `describe` was given."""
+
+
+HOST = _Default("host")
+
+
+def compile(
+    op: Description,
+    target: str = HOST,
+    schedule: Schedule | None = None,
+    memory_limit: int | None = None,
+    static: bool = False,
+    emulate: bool = False,
+) -> Kernel:
+    """`memory_limit` is in bytes: a GPU workgroup's shared memory, or a CPU thread's scratch."""
+    if not isinstance(op, Description):
+        raise InputError(
+            f"op is a {type(op).__name__}; pass what attnc.describe() returns, "
+            "or one of the ops from attnc.read_mlir()."
+        )
+    named = target if target is not HOST or op.options.target is None else op.options.target
+    emulate = flag("emulate", emulate) or isinstance(named, devices.Emulated)
+    # An emulated kernel must not hang on which adapter happens to be there.
+    machine = find_target(named) if emulate and isinstance(named, str) else devices.resolve(named)
+    if emulate and isinstance(machine, Cpu):
+        raise UnsupportedError(
+            f"emulate=True is for GPU targets, and {machine.name} is a CPU; leave it out."
+        )
+    limit = machine.memory_limit_bytes if memory_limit is None else memory_limit
+    if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or not 0 < limit < 2**40:
+        raise InputError(f"memory_limit is {limit!r}; give a positive number of bytes.")
+    most = machine.memory_limit_bytes
+    # A chip's shared memory is fixed. A Vulkan kernel may be meant for an adapter with more.
+    if isinstance(machine, Gpu) and machine.vendor != "vulkan" and limit > most:
+        note = f"memory_limit={limit} is more than {machine.name} has, so {most:,} bytes apply."
+        op, limit = replace(op, notes=(*op.notes, note)), most
+    op = op.with_static_lengths() if flag("static", static) else op
+    given = op.options.schedule if schedule is None else schedule
+    request = Request(checked_schedule(given), machine, operator.index(limit))
+    if request.schedule.fused is False and not emulate:
+        check_scores_fit(op.op, op.sizes, request.schedule.query_tile, machine)
+    notes: list[str] = []
+    if op.advice and given is None:
+        request, notes = advised(op.op, op.advice, request)
+    elif op.advice:
+        notes = [f"The schedule that was asked for replaces the file's, {op.advice.schedule}."]
+    noted = replace(op, notes=(*op.notes, *notes))
+    return Kernel(noted, compiled_op(op.op, *request), request, emulate=emulate)
+
+
+class Kernel:
+    """Compiled attention. It serves any lengths, batch size and head count."""
+
+    def __init__(
+        self,
+        description: Description,
+        compiled: Compiled,
+        request: Request | None,
+        *,
+        emulate: bool = False,
+    ) -> None:
+        """A kernel that was loaded has no request, and never compiles anything."""
+        self._description = description
+        self._compiled = compiled
+        self._request = request
+        self._emulates = emulate
+        self._places = description.passed_through or {}
+        self._recent: dict[Hashable, Ready] = {}
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._description.name} for {self._compiled.target.name}>"
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The schedule, the buffers and the notes, as `attnc explain --json` prints them."""
+        described, report = self._description, copy.deepcopy(self._compiled.report)
+        return {
+            "name": described.name,
+            "axes": {role: list(axes) for role, axes in described.op.roles._asdict().items()},
+            "sizes": {
+                axis: None if axis in described.dynamic else described.sizes[axis]
+                for role in described.op.roles
+                for axis in role
+            },
+            "arguments": [{"name": x.name, "type": str(x)} for x in described.arguments],
+            "file_schedule": asdict(described.advice.schedule) if described.advice else None,
+            **report,
+            "notes": [*described.notes, *report["notes"]],
+        }
+
+    @ends_the_graph
+    def __call__(self, *arguments: Any, **run_time: Any) -> Any:
+        """Takes `q, k, v, mask=None`, or for an op from MLIR the arguments in its report.
+
+        Options that are left out keep the values that `describe` was given.
+        """
+        prints = [] if run_time else [fingerprint(each) for each in arguments]
+        known = [each for each in prints if each]
+        key = tuple(layout for layout, _ in known) if len(known) == len(arguments) else ()
+        if ready := self._recent.get(key):  # checking would cost more than a small attention
+            return ready.run([(name, known[n][1]) for name, n in self._places.items()], arguments)
+        call, finish = self._description.bind(arguments, run_time, refit=bool(self._request))
+        ready = self._ready(call)
+        if key and self._is_repeatable(call, arguments, [address for _, address in known]):
+            if len(self._recent) >= _MOST_REMEMBERED:
+                self._recent.clear()
+            self._recent[key] = ready
+        return finish(ready.run_once(call.tensors))
+
+    def _is_repeatable(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> bool:
+        """Whether the call works on the caller's own arrays, and on nothing else."""
+        same_library = any(map(is_torch, arguments)) == is_torch(call.tensors["q"].owner)
+        wanted = {name: addresses[n] for name, n in self._places.items() if n < len(addresses)}
+        return same_library and wanted == {name: x.address for name, x in call.tensors.items()}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write `manifest.json` and the code. For a CPU, the C names come from the folder's."""
+        from attnc.calls.saved.folder import write
+
+        write({checked_path(folder): self._files(checked_path(folder))})
+
+    def _files(self, folder: Path) -> dict[str, bytes]:
+        from attnc.calls.saved.folder import files_of
+        from attnc.calls.saved.header import identifier
+
+        compiled = self._compiled
+        if self._request:  # a symbol of its own lets one program link several kernels
+            symbol = f"attnc_{identifier(folder.absolute().name)}"
+            compiled = compiled_as(symbol, compiled)
+        return files_of(self._description, compiled)
+
+    def _untuned(self, schedule: Schedule) -> Kernel:
+        """Its op with this schedule, whatever the store holds."""
+        assert self._request is not None
+        request = self._request._replace(schedule=schedule)
+        return Kernel(self._description, compiled_exactly(self._description.op, *request), request)
+
+    def _ready(self, call: Call) -> Ready:
+        compiled = self._compiled
+        if self._request and call.op is not self._description.op:
+            compiled = compiled_op(call.op, *self._request)
+        elif call.op is not self._description.op:
+            raise InputError(
+                "This saved kernel takes lengths, offsets, starts and page tables in host memory; "
+                "pass them there, or describe the op with GPU tensors and save it again."
+            )
+        if (schedule := compiled.report["schedule"])["fused"] is False:
+            tile = self._request.schedule.query_tile if self._request else schedule["query_tile"]
+            check_scores_fit(call.op, call.sizes, tile, compiled.target)
+        return Ready(call, [(call, compiled)], emulate=self._emulates)
+
+    def _timed(
+        self, *arguments: Any, **run_time: Any
+    ) -> AbstractContextManager[Callable[[], object]]:
+        """Gives a function that makes this call and waits, on operands that are already there."""
+        call, _ = self._description.bind(arguments, run_time, refit=bool(self._request))
+        if not self._compiled.plan:
+            return nullcontext(lambda: self(*arguments, **run_time))
+        return self._ready(call).timed(call.tensors)

@@ -1,0 +1,167 @@
+"""Write a saved kernel without harming other files, and read one only if it is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from attnc.calls.description import Description
+from attnc.calls.saved.code import CODE_FILES, code_files
+from attnc.calls.saved.header import identifier
+from attnc.calls.saved.manifest import FORMAT_VERSION, Json, Writer, read_kernel
+from attnc.compiler.compile import Compiled
+from attnc.errors import InputError, UnsupportedError
+
+MANIFEST = "manifest.json"
+_FILE_NAME = re.compile(r"\w+\.\w+", re.ASCII)
+_NUMBERED = re.compile(r"[0-9]+_(\w+)", re.ASCII)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _checksum(manifest: Mapping[str, Json]) -> str:
+    """Of the contents, so that a change of line ends or of indentation is no damage."""
+    contents = {name: value for name, value in manifest.items() if name != "checksum"}
+    return _digest(json.dumps(contents, sort_keys=True, separators=(",", ":")).encode())
+
+
+def files_of(description: Description, compiled: Compiled) -> dict[str, bytes]:
+    writer = Writer()
+    manifest = writer.kernel(description, compiled)
+    files = writer.files | code_files(description, compiled)
+    manifest["files"] = {name: _digest(data) for name, data in files.items()}
+    manifest["checksum"] = _checksum(manifest)
+    return files | {MANIFEST: json.dumps(manifest, indent=1).encode() + b"\n"}
+
+
+def folders_for(root: Path, names: Sequence[str]) -> list[Path]:
+    """Where ops of these names go. If there are several, each has a numbered subfolder."""
+    digits = len(str(len(names) - 1))
+    inner = [root / f"{n:0{digits}}_{identifier(name)}" for n, name in enumerate(names)]
+    return inner if len(names) > 1 else [root]
+
+
+def folders_in(root: Path) -> list[Path]:
+    """The kernels that it holds. One that has lost its manifest keeps its place among them."""
+    if os.path.lexists(root / MANIFEST):
+        return [root]
+    whole = {path.parent for path in root.glob(f"*/{MANIFEST}")}
+    code = [path for name in CODE_FILES.values() for path in root.glob(f"*/{name}")]
+    rest = {path.parent for path in code if _NUMBERED.fullmatch(path.parent.name)}
+    return sorted(whole | rest) or [root]
+
+
+def files_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _written_by_us(folder)]
+
+
+def _earlier_saves(root: Path) -> list[Path]:
+    """All that `folders_for` may have chosen before."""
+    found = [root]
+    for folder in (path.parent for path in root.glob(f"*/{MANIFEST}")):
+        if (numbered := _NUMBERED.fullmatch(folder.name)) and not folder.is_symlink():
+            with contextlib.suppress(InputError, UnsupportedError):
+                found += [folder] * (identifier(str(_manifest(folder).get("name"))) == numbered[1])
+    return found
+
+
+def write(folders: Mapping[Path, Mapping[str, bytes]], root: Path | None = None) -> None:
+    """Nothing is written unless every file that would be replaced is an earlier save's.
+
+    An earlier save in `root` goes as a whole, or its kernels would be taken for the new ones.
+    """
+    try:
+        stale = [x for x in _earlier_saves(root) if x not in folders] if root else []
+        ours = {folder: _written_by_us(folder) for folder in folders}
+        for folder, files in folders.items():
+            for name in files:
+                if os.path.lexists(folder / name) and name not in ours[folder]:
+                    raise InputError(
+                        f"{folder / name} is in the way, and attnc did not write it or it has "
+                        "changed since; move it, or choose another folder."
+                    )
+        for folder, files in folders.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in ours[folder] - {MANIFEST}:
+                (folder / name).unlink()
+            # With the manifest first, a save that is cut short can be seen, and done again.
+            for name in sorted(files, key=lambda name: name != MANIFEST):
+                _replace(folder / name, files[name])
+        for folder in stale:
+            for path in files_in(folder):
+                path.unlink()
+            if not any(folder.iterdir()):
+                folder.rmdir()
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"The kernel cannot be saved: {error}.") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _written_by_us(folder: Path) -> set[str]:
+    try:
+        digests = _manifest(folder)["files"]
+    except (InputError, UnsupportedError):
+        return set()
+    paths = [folder / name for name in digests]
+    intact = {x.name for x in paths if x.is_file() and _digest(x.read_bytes()) == digests[x.name]}
+    return {name for name in (*intact, MANIFEST) if not (folder / name).is_symlink()}
+
+
+def _manifest(folder: Path) -> Json:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version, checksum = manifest["format_version"], manifest.get("checksum")
+    except OSError as error:
+        raise InputError(
+            f"{folder} is not a saved kernel: {MANIFEST} cannot be read ({error.strerror})."
+        ) from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path, "it is not a kernel's manifest") from error
+    if version != FORMAT_VERSION:
+        raise UnsupportedError(
+            f"{path} has format version {version!r:.20}, and this attnc reads {FORMAT_VERSION}; "
+            "upgrade attnc, or compile the kernel again."
+        )
+    if checksum != _checksum(manifest):
+        raise _damaged(path, "its checksum does not match")
+    names = manifest.get("files")
+    if not isinstance(names, dict) or not all(map(_FILE_NAME.fullmatch, names)):
+        raise _damaged(path, "it must list plain file names")
+    return manifest
+
+
+def read(folder: Path) -> tuple[Description, Compiled]:
+    manifest, files = _manifest(folder), {}
+    for name, digest in manifest["files"].items():
+        try:
+            files[name] = (folder / name).read_bytes()
+        except OSError as error:
+            raise _damaged(folder / name, f"it cannot be read ({error.strerror})") from error
+        if _digest(files[name]) != digest:
+            raise _damaged(folder / name, "its checksum does not match")
+    try:
+        return read_kernel(manifest, files)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise _damaged(folder / MANIFEST, f"a field is wrong or missing ({error})") from error
+
+
+def _damaged(path: Path, how: str) -> InputError:
+    return InputError(f"{path} is damaged: {how}. Compile the kernel again.")

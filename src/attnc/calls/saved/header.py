@@ -1,0 +1,196 @@
+"""The C header of a saved kernel: the argument block as a struct, and functions that call it.
+
+Nothing from a source file reaches the header except through `identifier`.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from attnc.backends import abi
+from attnc.calls.call import Call
+from attnc.calls.description import Description
+from attnc.compiler.compile import Compiled
+
+_LONGEST_NAME = 60
+_OPTIONAL = {
+    "sinks": "one logit per query head, in the type of sums",
+    "q_offsets": "int64, one per batch entry",
+    "kv_lengths": "int64, one per batch entry",
+}
+_TEMPLATE = """\
+/* Attention for {target}, compiled by attnc from {name}. Link with kernel.o.
+
+     {symbol}_call call = {symbol}_dense({names});
+     void *scratch = malloc({symbol}_scratch_bytes(&call, 1));
+     {symbol}_run(&call, scratch);
+
+   Nothing here checks the arguments, or that the processor suits the target.{caveat} */
+#ifndef {guard}
+#define {guard}
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+/* Every field is 8 bytes. Strides are in bytes, and may be changed except as noted. */
+typedef struct {symbol}_call {{
+  int64_t header[{abi.HEADER_WORDS}]; /* set by {symbol}_begin */
+{fields}
+}} {symbol}_call;
+
+void {symbol}(int64_t thread, int64_t unused, {symbol}_call *call);
+int64_t {symbol}_workspace(const {symbol}_call *call);
+
+/* A call on dense arrays, with the options that the kernel was described with. */
+static inline {symbol}_call {symbol}_dense(
+    {parameters}) {{
+  {symbol}_call call;
+  for (size_t byte = 0; byte < sizeof call; byte++) ((unsigned char *)&call)[byte] = 0;
+{assignments}
+  return call;
+}}
+
+/* The scratch memory that this call needs on so many threads. It may have any alignment. */
+static inline size_t {symbol}_scratch_bytes(const {symbol}_call *call, int threads) {{
+  {symbol}_call planned = *call;{planned_threads}
+  return 64 + (size_t)threads * {arena_bytes} + (size_t){symbol}_workspace(&planned);
+}}
+
+/* Call this before each run. Then let each thread call {symbol}_work with its own number. */
+static inline void {symbol}_begin({symbol}_call *call, void *scratch, int threads) {{
+  const int64_t arenas = (int64_t)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
+  call->header[{abi.CLAIMED}] = call->header[{abi.FINISHED}] = call->header[{abi.RELAX}] = 0;
+  call->header[{abi.ARENAS}] = arenas;
+  call->header[{abi.ARENA_STRIDE}] = {arena_bytes};
+  call->header[{abi.WORKSPACE}] = arenas + (int64_t)threads * {arena_bytes};{call_threads}
+}}
+
+/* Returns when the whole result is written, however few of the threads have come. */
+static inline void {symbol}_work({symbol}_call *call, int thread) {{
+  {symbol}(thread, 0, call);
+}}
+
+/* All of the work, on the calling thread. */
+static inline void {symbol}_run({symbol}_call *call, void *scratch) {{
+  {symbol}_begin(call, scratch, 1);
+  {symbol}_work(call, 0);
+}}
+
+#ifdef __cplusplus
+}}
+#endif
+
+#endif
+"""
+
+
+def identifier(name: str) -> str:
+    """Safe in C, in a comment and as a file's name."""
+    return re.sub("[^A-Za-z0-9]+", "_", name)[:_LONGEST_NAME].strip("_") or "attention"
+
+
+def c_header(described: Description, compiled: Compiled) -> str:
+    call, signature, wiring = described.example(), compiled.signature, described.wiring
+    parameters = dict(_parameters(described, call, signature))
+    has_threads = "threads" in signature.words
+    nodes = [*wiring.operands.values(), *wiring.results] if wiring else []
+    caveat = (
+        "\n   This is the attention op alone. Its function also reshapes, converts or supplies some"
+        "\n   of these arrays, as `function` in manifest.json records."
+    )
+    return _TEMPLATE.format(
+        abi=abi,
+        symbol=compiled.entry,
+        guard=f"{compiled.entry}_H",
+        name=identifier(described.name),
+        target=compiled.target.name,
+        caveat=caveat * any(node.kind not in ("argument", "result") for node in nodes),
+        names=", ".join(parameters),
+        parameters=",\n    ".join(kind + name for name, kind in parameters.items()),
+        fields="\n".join(f"  {line}" for line in _fields(call, signature)),
+        assignments="\n".join(f"  {x};" for x in _assignments(call, signature, parameters)),
+        arena_bytes=-(-compiled.report["memory_bytes"] // 64) * 64,
+        planned_threads="\n  planned.threads = threads;" * has_threads,
+        call_threads="\n  call->threads = threads;" * has_threads,
+    )
+
+
+def _pointer(call: Call, name: str) -> str:
+    return "void *" if name in call.op.results else "const void *"
+
+
+def _parameters(
+    described: Description, call: Call, signature: abi.Signature
+) -> Iterator[tuple[str, str]]:
+    """Of `_dense`: the arrays, then the sizes that are open, then any numbers that are."""
+    op, wiring = call.op, described.wiring
+    for name, _ in signature.tensors:
+        if name in op.operands or name in call.tensors:
+            yield name, _pointer(call, name)
+    axes = [axis for role in op.roles for axis in role] + sorted(op.indirect)
+    for axis in axes:
+        if axis not in op.static_sizes and (not wiring or axis in described.dynamic):
+            yield f"size_{axis}", "int64_t "
+    if "page_table" in call.tensors:
+        yield "max_pages", "int64_t "
+    for name, is_float in signature.scalars:
+        if wiring and (name in wiring.operands or name.startswith("table")):
+            yield name, "double " if is_float else "int64_t "
+
+
+def _fields(call: Call, signature: abi.Signature) -> Iterator[str]:
+    for name, rank in signature.tensors:
+        operand, remark = call.op.operands.get(name), ""
+        if operand:
+            dims = ", ".join("*".join(dim) or "1" for dim in operand.dims)
+            about = f"{operand.dtype}[{dims}]"
+            if operand.unit_dim is not None:
+                remark = f" /* dimension {operand.unit_dim} must be contiguous */"
+        elif name in _OPTIONAL:
+            about = f"{_OPTIONAL[name]}; or null"
+        else:
+            about = f"{call.tensors[name].dtype}, of rank {rank}"
+        yield f"{_pointer(call, name)}{name}; /* {about} */"
+        if rank:
+            yield f"int64_t {name}_strides[{rank}];{remark}"
+    for name, is_float in signature.scalars:
+        yield f"{'double' if is_float else 'int64_t'} {name};"
+
+
+def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) -> Iterator[str]:
+    known = call.scalars | {f"size_{axis}": size for axis, size in call.sizes.items()}
+
+    def value(name: str) -> str:
+        return name if name in given else _literal(known.get(name, 1))
+
+    for name, rank in signature.tensors:
+        if name not in given:
+            continue
+        yield f"call.{name} = {name}"
+        if operand := call.op.operands.get(name):
+            sizes = [[value(f"size_{axis}") for axis in dim] for dim in operand.dims]
+        elif name == "page_table":
+            sizes = [[], ["max_pages"]]
+        else:
+            sizes = [[value(f"{name}_size{dim}")] for dim in range(rank)]
+        stride = [str((operand or call.tensors[name]).dtype.size_bytes)]
+        unit_dim = operand.unit_dim if operand else None
+        for dim in sorted(range(rank), key=lambda dim: (dim == unit_dim, dim), reverse=True):
+            yield f"call.{name}_strides[{dim}] = (int64_t){' * '.join(stride)}"
+            stride += sizes[dim]
+    for name, _ in signature.scalars:
+        yield f"call.{name} = {value(name)}"
+    # The slowest axis of an array may be in no stride.
+    yield from (f"(void){x}" for x in given if x.startswith("size_") and x not in signature.words)
+
+
+def _literal(number: float) -> str:
+    if not math.isfinite(number):  # with no math.h, which a bare machine lacks
+        return {"inf": "1e308 * 10", "-inf": "-1e308 * 10"}.get(str(number), "1e308 * 10 * 0")
+    return repr(float(number)) if isinstance(number, float) else str(int(number))

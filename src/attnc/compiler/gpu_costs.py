@@ -1,0 +1,183 @@
+"""What a tiling is likely to take on a GPU: registers, shared memory and time.
+
+An estimate only orders the search. The planner says what fits in shared memory, and the assembler
+what fits in registers. The rates are round figures for one compute unit of any of the targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from attnc.backends.gpu.lower.distribute import Tactics
+from attnc.backends.gpu.lower.layout import Grid, registers_along
+from attnc.ir.dtypes import F16, F32, DType
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Tiling
+
+_MATRIX_FMAS, _PLAIN_FMAS, _SHARED_BYTES, _CACHE_BYTES = 768, 64, 128, 24  # in a cycle
+_BARRIER_CYCLES, _LATENCY_CYCLES = 100, 400
+_MOST_GROUPS, _DECODING_GROUPS = 8, 2  # on one unit; a small batch has few items to go round
+_OPERATIONS_PER_SCORE = 8
+_TYPICAL_VISIBLE_KEYS = 1024
+_SPARE_REGISTERS = 36  # addresses, lengths and fragments on their way
+_PAD_BYTES = 16
+_STAGING_MOVES = 3  # a get, a put, and a get that is switched off
+
+
+class Candidate(NamedTuple):
+    tiling: Tiling
+    tactics: Tactics
+    cost: float  # cycles per score
+    shared_bytes: int
+    registers: int
+    most_registers: int
+
+
+class _Extent(NamedTuple):
+    room: int
+    own: int  # positions that one thread holds
+
+
+class Estimate:
+    """One trip of a workgroup: products that make scores, then products that sum them up."""
+
+    def __init__(
+        self,
+        op: AttentionOp,
+        grid: Grid,
+        matrix_type: DType | None,
+        sizes: tuple[int, int, int, int],
+        few_rows: int | None,
+    ) -> None:
+        rows, keys, dims, columns = sizes
+        self._op, self._grid, self._target, self._type = op, grid, grid.target, matrix_type
+        target, head_dim, value_dim = grid.target, max(op.head_dim, 1), max(op.value_dim, 1)
+        is_half = matrix_type or (target.converts_f16 and not target.is_ieee and op.k.dtype is F16)
+        self._element_bytes = 2 if is_half else 4
+        depths = [head_dim, value_dim] if op.backward else [head_dim]
+        widths = depths if op.backward and columns >= max(depths) else [columns]
+        self._rows, self._keys = _extent(grid, "down", rows), _extent(grid, "across", keys)
+        self._pieces = [_extent(grid, "depth", min(dims, x)) for x in depths]
+        self._sums = [_extent(grid, "across", x) for x in widths]
+        self._steps = -(-max(depths) // dims)
+        self._sharers = 1 << len(grid.across_subgroups(grid.minor))
+        self._passes_weights = matrix_type is None or self._sharers > 1
+        repeats = -(-(max(depths) if op.backward else value_dim) // columns)
+        self._is_decoding = few_rows is not None
+        # Computing scores again also means more items, each with a beginning and an end.
+        self._scores = min(rows, few_rows or rows) * keys / repeats**1.3
+        if op.hides_keys:  # a tile works on every key that any of its rows sees
+            self._scores /= 1 + (rows + keys) / 2 / _TYPICAL_VISIBLE_KEYS
+        self._most_registers = min(target.registers, target.workgroup_registers // grid.threads)
+        self._registers = self._least_registers()
+        self.is_hopeless = self._registers > 1.5 * self._most_registers
+
+    def _least_registers(self) -> float:
+        op, rows = self._op, self._rows.own
+        sums = rows * sum(x.own for x in self._sums)
+        has_mods = bool(op.score_mod or op.mask_mod or op.softcap or op.dropout)
+        scores = rows * self._keys.own * (1.5 + has_mods / 2 + bool(op.mask) + bool(op.backward))
+        if self._type:
+            return _SPARE_REGISTERS + 4 * rows + sums + scores
+        # A product is made apart from the running sum. In f32 there is also a sum of blocks, which
+        # is so seldom touched that it matters only where an assembler would report it.
+        blocks = sums * (op.q.dtype is F32 and self._target.is_ieee)
+        operands = 4 * (rows + max(self._keys.own, *(x.own for x in self._sums)) // 2)
+        return _SPARE_REGISTERS + 2 * rows + sums + blocks + max(sums, scores) + operands
+
+    def candidates(self, tiling: Tiling) -> Iterator[Candidate]:
+        def sheet(rows: int, columns: int, pad_bytes: int = _PAD_BYTES) -> int:
+            return rows * (columns * self._element_bytes + pad_bytes)
+
+        target, height, length = self._target, self._rows.room, self._keys.room
+        is_whole, is_turned = self._steps == 1, self._type and not target.gets_matrices
+        residents = sum(sheet(height, x.room) for x in self._pieces)
+        firsts = [sheet(length, x.room) for x in self._pieces]
+        firsts[0] += 0 if is_whole else residents
+        lasts = [
+            sheet(x.room, length, target.lanes // 2 + 4) if is_turned else sheet(length, x.room)
+            for x in self._sums
+        ]
+        weights = self._passes_weights * height * (length * (2 if self._type else 4) + _PAD_BYTES)
+        parts = 8 * height * self._sharers * (self._sharers > 1)
+        is_direct = self._op.k.dtype.size_bytes == self._element_bytes
+        is_async = target.copies_async and is_whole and is_direct
+        underway = 0 if is_async else max(firsts + lasts) / self._grid.threads / 4
+        held = self._rows.own * sum(x.own for x in self._pieces) * self._element_bytes / 4
+        underway *= target.unrolls
+        for tactics in _tactics(self._type, is_whole, is_async, target.unrolls):
+            shared = sum(firsts + lasts) + weights * len(lasts)
+            shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
+            if is_whole:
+                shared = max(shared, residents) if tactics.holds else shared + residents
+            registers = self._registers + tactics.holds * held
+            registers += underway * (2 if tactics.prefetches else 1)
+            groups = min(
+                target.memory_limit_bytes // shared,
+                int(target.workgroup_registers / self._grid.threads / registers),
+                _DECODING_GROUPS if self._is_decoding else _MOST_GROUPS,
+            )
+            cost = self._cycles(tactics, max(groups, 1)) / self._scores
+            yield Candidate(tiling, tactics, cost, shared, int(registers), self._most_registers)
+
+    def _cycles(self, tactics: Tactics, groups: int) -> float:
+        """With `groups` workgroups on a unit, one's arithmetic overlaps another's reading."""
+        grid, rows, keys, size = self._grid, self._rows, self._keys, self._element_bytes
+        depth = self._steps * sum(x.room for x in self._pieces)
+        width, own_width = map(sum, zip(*self._sums, strict=True))
+        terms = (keys.own + rows.own * (not tactics.holds)) * depth
+        terms += (own_width + rows.own * self._passes_weights * len(self._sums)) * keys.room
+        read = grid.threads * (size * terms * _reads_per_term(grid) + 8 * rows.own * self._sharers)
+        fetched = size * (keys.room * (depth + width) + rows.room * depth * (self._steps > 1))
+        products = rows.room * keys.room * (depth + width)
+        others = rows.room * (_OPERATIONS_PER_SCORE * keys.room + width + (12 << len(grid.minor)))
+        if self._target.is_software:  # it moves each thread's words one by one; the rest is free
+            return (read + _STAGING_MOVES * fetched) / size + rows.room * (keys.room + 16)
+        units = (
+            products / _MATRIX_FMAS if self._type else 0,
+            (others + (0 if self._type else products)) / _PLAIN_FMAS,
+            (read + fetched + self._passes_weights * 4 * rows.room * keys.room) / _SHARED_BYTES,
+            fetched / _CACHE_BYTES,
+        )
+        busy = max(units) + (sum(units) - max(units)) * (0.4 + 0.6 / groups)
+        barriers = 2 * (self._steps + tactics.overlays) + (self._sharers > 1)
+        # Decoding has too little arithmetic to hide even a prefetched load behind.
+        waits = (self._steps + 1) * (self._is_decoding + (not tactics.prefetches))
+        idle = (barriers * _BARRIER_CYCLES + waits * _LATENCY_CYCLES) / groups
+        return busy * (1 + 64 / (groups * grid.threads)) + idle
+
+
+@cache
+def _tactics(
+    matrix_type: DType | None, is_whole: bool, is_async: bool, unrolls: bool
+) -> list[Tactics]:
+    """A copy that goes straight into its sheet needs that sheet all the while."""
+    if not unrolls:  # a loop cannot keep what it has fetched in registers
+        return [Tactics(matrix_type, False, False, overlays) for overlays in (False, True)]
+    return [
+        Tactics(matrix_type, prefetches, holds, overlays)
+        for prefetches, overlays in ((True, False), (True, True), (False, True))
+        for holds in ((True, False) if matrix_type and is_whole else (False,))
+        if not (prefetches and overlays and is_async)
+    ]
+
+
+@lru_cache
+def _extent(grid: Grid, direction: str, size: int) -> _Extent:
+    if direction == "across":
+        spread = grid.across(size, contracted=True)
+    else:
+        spread = grid.down(size) if direction == "down" else grid.depth(size)
+    return _Extent(spread.room, spread.registers)
+
+
+@lru_cache
+def _reads_per_term(grid: Grid) -> float:
+    """Elements that a thread reads for one of its own positions, per term of the sum."""
+    instruction = grid.instruction
+    if instruction is None:
+        return 1
+    elements = 1 << len(instruction.streamed.elements)
+    return elements / registers_along(instruction.result, 1) / instruction.k

@@ -1,1 +1,0 @@
-"""From lane IR to LLVM text, and from there to machine code."""

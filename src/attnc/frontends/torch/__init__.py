@@ -1,0 +1,1 @@
+"""PyTorch: its functions under their own signatures, and attention as an operator."""

@@ -1,0 +1,1 @@
+"""attnc as an attention back end of transformers."""

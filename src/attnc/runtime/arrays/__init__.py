@@ -1,0 +1,1 @@
+"""Other libraries' arrays, as addresses, shapes and strides."""

@@ -1,0 +1,97 @@
+"""NVIDIA's driver API."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int, c_void_p
+from dataclasses import replace
+from types import MappingProxyType
+
+from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.runtime.devices.driver import Chip, Driver
+
+_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+_MOST_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
+_UNASKED_SHARED_BYTES = 48 * 1024
+
+
+def _capability(architecture: str) -> int:
+    return int(architecture.removeprefix("sm_"))
+
+
+class Cuda(Driver):
+    maker = "NVIDIA"
+    package = "NVIDIA's driver, release 525 or later"  # the first that reads PTX 8.0
+    functions = MappingProxyType(
+        {
+            "start": ("cuInit",),
+            "count": ("cuDeviceGetCount",),
+            "name": ("cuDeviceGetName",),
+            "load": ("cuModuleLoadData",),
+            "function": ("cuModuleGetFunction",),
+            "launch": ("cuLaunchKernel",),
+            "allocate": ("cuMemAlloc_v2",),
+            "free": ("cuMemFree_v2",),
+            "memory": ("cuMemGetInfo_v2",),
+            "upload": ("cuMemcpyHtoDAsync_v2",),
+            "download": ("cuMemcpyDtoHAsync_v2",),
+            "wait": ("cuStreamSynchronize",),
+            "device": ("cuDeviceGet", c_void_p, c_int),
+            "attribute": ("cuDeviceGetAttribute", c_void_p, c_int, c_int),
+            "context": ("cuDevicePrimaryCtxRetain", c_void_p, c_int),
+            "push": ("cuCtxPushCurrent_v2", c_void_p),
+            "pop": ("cuCtxPopCurrent_v2", c_void_p),
+            "allow": ("cuFuncSetAttribute", c_void_p, c_int, c_int),
+        }
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._contexts: dict[int, int] = {}
+
+    def files(self) -> Iterable[str]:
+        return ["nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"]
+
+    def explain(self, status: int) -> str:
+        text = c_char_p()
+        failed = self.bind("cuGetErrorString", c_int, c_void_p)(status, ctypes.byref(text))
+        return f"error {status}" + ("" if failed or not text.value else f", {text.value.decode()}")
+
+    def chip(self, number: int) -> Chip:
+        device = self.get("device", number, kind=c_int)
+        major, minor, shared_bytes = (
+            self.get("attribute", which, device, kind=c_int)
+            for which in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
+        )
+        chip = Chip(self.product(device), f"sm_{major}{minor}", None)
+        older = [x for x in GPUS.values() if x.vendor == "nvidia" and self.runs(chip, x)]
+        if not older:
+            return chip
+        # A newer card may have less shared memory than the target that it borrows.
+        nearest = max(older, key=lambda target: _capability(target.name))
+        limit = min(nearest.memory_limit_bytes, shared_bytes)
+        return chip._replace(target=replace(nearest, memory_limit_bytes=limit))
+
+    def runs(self, chip: Chip, target: Gpu) -> bool:
+        return _capability(target.name) <= _capability(chip.architecture)
+
+    @contextmanager
+    def using(self, number: int) -> Iterator[None]:
+        if number not in self._contexts:  # the primary context is the one that torch uses too
+            self._contexts[number] = self.get("context", self.get("device", number, kind=c_int))
+        self.call("push", self._contexts[number])
+        try:
+            yield
+        finally:
+            self.get("pop")
+
+    def reserve(self, function: int, shared_bytes: int) -> int:
+        if shared_bytes > _UNASKED_SHARED_BYTES:
+            self.call("allow", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return shared_bytes
+
+    def most_workgroups(self, threads: int) -> int:
+        return 2**31 - 1

@@ -1,0 +1,1 @@
+"""Around the compiler: the command line, tuning, sweeps and checking."""
