@@ -18,6 +18,7 @@ from attnc import __version__
 from attnc.calls.kernel import Kernel
 from attnc.errors import InputError
 from attnc.runtime.arrays.view import element_type
+from attnc.runtime.jit import loaded
 from attnc.tools.checking import against_reference
 from attnc.tools.cli import bench as timing
 from attnc.tools.cli.check import against_expected
@@ -139,7 +140,7 @@ def run(
     started = time.perf_counter()
     kernel = _compiled(job, emulate=emulate)
     if not kernel._compiled.plan:
-        _ = kernel._compiled.executable
+        loaded(kernel._compiled)
     ready = time.perf_counter()
     call, finish = kernel._description.bind(arrays, {}, refit=False)
     if emulate and math.prod(map(call.count, call.op.roles[:4])) > _MOST_EMULATED:
