@@ -138,7 +138,7 @@ class Scorer:
 
     def visible_scores(self, scores: Value, keys: Run, mixed: Value) -> Scores:
         """As `hidden`, with each row's highest."""
-        if self.tiling.subgroups:  # on a GPU a reduction is costly, so there is only one
+        if self.tiling.masks_first:
             return Scores.of(self.hidden(scores, keys, mixed), keys.axis)
 
         def hide() -> list[Value]:

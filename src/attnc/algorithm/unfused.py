@@ -48,8 +48,7 @@ class _Steps:
         problem = forward.problem
         self._op = op = problem.op
         self._guards = tiling.guards_values and (op.hides_keys or op.score_mod is not None)
-        # A CPU's vectors lie along the rows of a tall tile. A GPU's lanes hold runs of keys.
-        self._rows_adjacent = tiling.rows_across_lanes and tiling.subgroups is None
+        self._rows_adjacent = tiling.rows_across_lanes and not tiling.stores_along_keys
         self._row_tiles = forward.tiles // forward.column_tiles
         rows = ops.minimum(problem.count(op.roles.query), forward.tile_rows)
         shape = (self._row_tiles, *self._ordered(rows, problem.count(op.roles.key)))

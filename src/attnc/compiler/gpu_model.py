@@ -81,6 +81,10 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     guards_values=False,
                     lift=_LIFT if matrix_type is F16 and target.flushes_factors else 1,
                     block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
+                    masks_first=True,  # a reduction is costly
+                    contracts_rows=False,  # a matrix instruction has no such form
+                    accumulates_d_q=False,  # that makes too few items to fill a card
+                    stores_along_keys=True,  # a lane holds a run of keys
                     fused=schedule.fused is not False,
                 )
             )

@@ -6,7 +6,7 @@ An item owns a tile of rows or of keys, and sums their gradients over the other 
 items write to one place. In every kernel `query_tile` sizes the owned axis, and `key_tile` the
 streamed one.
 
-A GPU makes two sweeps, one for each side, and so seven products. A CPU makes one sweep of five:
+Two sweeps, one for each side, take seven products. With `accumulates_d_q` one sweep takes five:
 the item that owns keys also adds their terms of d_q into a workspace.
 """
 
@@ -39,7 +39,7 @@ _ENTRIES_PER_CORE = 4
 
 
 def sweeps_once(op: AttentionOp, tiling: Tiling) -> bool:
-    return tiling.subgroups is None and _has_whole_columns(op, tiling)
+    return tiling.accumulates_d_q and _has_whole_columns(op, tiling)
 
 
 def _has_whole_columns(op: AttentionOp, tiling: Tiling) -> bool:

@@ -131,7 +131,7 @@ class RowTerms:
                 entry.load(name, {**rows.at, **columns.at}).to(op.sum_type)
                 for name in ("d_out", "out")
             )
-            if self._tiling.subgroups:  # a GPU's matrix instruction has no such form
+            if not self._tiling.contracts_rows:
                 return [total[0] + ops.reduce("add", d_out * out, columns.axis)]
             # Summed as d_weights is, so the two cancel exactly in a row that sees one key.
             return [total[0] + ops.contract(d_out, out, columns.axis)]
