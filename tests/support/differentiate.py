@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from attnc.calls import gradients
-from support.arrays import as_numpy
+from support.arrays import as_numpy, normal
 
 
 def double(array):
@@ -103,3 +103,20 @@ def check_gradients(q, k, v, *, schedule=None, target=None, **options):
     found, d_out, d_lse = both_passes(q, k, v, schedule=schedule, target=target, **options)
     assert_near(found, exact(q, k, v, d_out, d_lse, **options), d_out.dtype)
     return found
+
+
+def check_packed(rng, queries, keys, dtype="f32", **how):
+    q_starts, kv_starts = np.cumsum([0, *queries]), np.cumsum([0, *keys])
+    q = normal(rng, (q_starts[-1], 4, 16), dtype)
+    k, v = normal(rng, (2, kv_starts[-1], 2, 16), dtype)
+    options = {"causal": True, "q_offset": "end", "sinks": normal(rng, 4)}
+    found, d_out, d_lse = both_passes(
+        q, k, v, q_starts=q_starts, kv_starts=kv_starts, **options, **how
+    )
+    each = [np.split(x, q_starts[1:-1]) for x in (q, d_out, d_lse)]
+    each[1:1] = [np.split(x, kv_starts[1:-1]) for x in (k, v)]
+    parts = [
+        exact(*(x.swapaxes(0, 1) for x in part), **options) for part in zip(*each, strict=True)
+    ]
+    expected = {x: np.concatenate([part[x] for part in parts], 1).swapaxes(0, 1) for x in "qkv"}
+    assert_near(found, expected | {"sinks": sum(part["sinks"] for part in parts)}, q.dtype)

@@ -5,6 +5,8 @@ import operator
 import numpy as np
 
 import attnc
+from support.accuracy import assert_accurate, plain
+from support.arrays import qkv
 from support.random_calls import pick
 
 _NUMBERS = (0, 1, -1, 2, 3, 7, 16, -20, 50, 2**29 - 1, -(2**31), 2**31 - 1, 2**62, -(2**63))
@@ -81,3 +83,13 @@ def random_mask(rng, depth=3):
         lambda *at: expression(at, lambda table, indices: attnc.table(table)[tuple(indices)]),
         lambda *at: expression(at, clamped),
     )
+
+
+def check_random_mask(seed, run, schedules, longest):
+    rng = np.random.default_rng(seed)
+    mod, eager = random_mask(rng)
+    queries, schedule = pick(rng, (1, 7, longest, longest)), pick(rng, schedules)
+    q, k, v = qkv(rng, queries, longest, group=pick(rng, (1, 1, 2)), d=4)
+    options = {"q_offset": pick(rng, (0, "end", -9, 2**29 - 1000)), "return_lse": True}
+    result = run(q, k, v, mask_mod=mod, schedule=schedule, **options)
+    assert_accurate(result, q, k, v, mask_mod=eager, oracle=plain, **options)

@@ -7,9 +7,13 @@ from functools import cache
 
 import pytest
 
+import attnc
 from attnc.calls import api
 from attnc.errors import DeviceError
 from attnc.runtime.devices.vulkan.adapter import chosen_adapter
+
+# A driver's time to compile grows with what one thread holds.
+SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 
 
 @cache
@@ -39,3 +43,7 @@ def shared_bytes(code):
     assert len(sizes) == code.count("var<workgroup>")
     used = [set(re.findall(r"\w+", entry)) for entry in code.split("@compute")[1:]]
     return [sum(sizes[name] for name in words.intersection(sizes)) for words in used]
+
+
+def on_vulkan(*arrays, **options):
+    return attnc.attention(*arrays, target="vulkan", **options)
