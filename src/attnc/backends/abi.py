@@ -5,7 +5,8 @@
 
 Any number of threads may call NAME with one block, each with its own `thread`. They share the
 work through counters in the block, and each returns when all of it is done. The middle argument
-makes the signature that of a parallel-for callback.
+makes the signature that of a parallel-for callback. Once STOP is set, the rest of the work is
+given up, and each thread returns as soon as no other is still at an item.
 
 The block is a row of 8-byte words: the header below; then each tensor's address and its strides
 in bytes; then the scalars, as int64 or float64.
@@ -32,6 +33,7 @@ ARENAS = 2  # address of the first thread's arena, on a cache line
 ARENA_STRIDE = 3  # bytes from one thread's arena to the next
 WORKSPACE = 4  # address of the workspace, on a cache line
 RELAX = 5  # a `void f(void)` for a waiting thread to call, or zero
+STOP = 15  # starts at zero, and may be set at any time; code from before this word ignores it
 HEADER_WORDS = 16  # the counters change all the time, so the rest keeps clear of their line
 
 

@@ -54,6 +54,11 @@ def scatter(memory: Tensor, offsets: Value, value: Value) -> None:
     current().add("scatter", [value, offsets], [], {"tensor": memory})
 
 
+def poll() -> None:
+    """Leave the item, with its results unfinished, if the caller has asked the program to stop."""
+    current().add("poll", [], [], {})
+
+
 def prefetch(memory: Tensor, offset: Value) -> None:
     """Start fetching a cache line. Any offset is allowed."""
     current().add("prefetch", [offset], [], {"tensor": memory})

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnc.ir.nodes import Block, Op, Program, Value
 
-_EFFECTS = frozenset({"store", "write", "scatter", "prefetch", "put", "copy", "wait", "barrier"})
+_EFFECTS = {"store", "write", "scatter", "prefetch", "poll", "put", "copy", "wait", "barrier"}
 
 
 def prune(program: Program) -> Program:

@@ -25,7 +25,8 @@ ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2,
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
     "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
-    "lane": _COMMON | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch"},
+    "lane": _COMMON
+    | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"},

@@ -137,6 +137,8 @@ class _Machine:
         match op.name:
             case "const":
                 return attrs["value"]
+            case "poll":
+                return None
             case "param":
                 return self._scalars[attrs["name"]]
             case "present":

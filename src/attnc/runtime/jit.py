@@ -17,7 +17,7 @@ from attnc.backends.llvm.machine_code import llvm_lock, target_machine
 from attnc.backends.targets.cpu import Cpu, host
 from attnc.errors import DeviceError
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Workspace = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _serial = itertools.count()
 
@@ -53,7 +53,7 @@ def check_runs_here(target: Cpu) -> None:
 
 
 class Executable:
-    """A loaded program. See `emit/abi.py` for how it is called."""
+    """A loaded program. See `backends/abi.py` for how it is called."""
 
     def __init__(
         self, code: bytes, signature: abi.Signature, arena_bytes: int, name: str = abi.ENTRY
@@ -65,7 +65,7 @@ class Executable:
         with llvm_lock:
             self._loaded = library.link(_linker(), f"attnc{next(_serial)}")
         self.address: int = self._loaded[name]
-        self.entry = _Entry(self.address)
+        self.entry = Entry(self.address)
         self.workspace_bytes = _Workspace(self._loaded[f"{name}_workspace"])
 
 

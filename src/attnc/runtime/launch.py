@@ -12,7 +12,7 @@ from attnc.backends import abi
 from attnc.runtime.arrays.view import View
 from attnc.runtime.cores import thread_limit
 from attnc.runtime.jit import Executable
-from attnc.runtime.threads import relax_address, run_parallel
+from attnc.runtime.threads import LONG_NANOSECONDS, relax_address, run_entry
 
 _PAGE_BYTES = 4096
 _LARGEST_KEPT_BYTES = 16 << 20
@@ -64,6 +64,7 @@ class Launch:
         self._block[abi.ARENA_STRIDE] = self._arena_bytes = _whole_pages(executable.arena_bytes)
         self._block[abi.RELAX] = relax_address()
         self._workspace_bytes: dict[int, int] = {}  # by thread count, since that shapes the tiles
+        self._nanoseconds = nanoseconds
         self._useful_threads = int(nanoseconds // _NANOSECONDS_PER_THREAD)
 
     def run(self, addresses: Iterable[tuple[str, int]], keep_alive: object) -> None:
@@ -81,10 +82,10 @@ class Launch:
         scratch = _take(arenas_bytes + workspace_bytes)
         block[abi.ARENAS] = scratch.address
         block[abi.WORKSPACE] = scratch.address + arenas_bytes
-        if threads == 1:
+        if threads == 1 and self._nanoseconds < LONG_NANOSECONDS:
             self._executable.entry(0, 0, block)
         else:
-            run_parallel(self._executable, block, threads, (keep_alive, scratch))
+            run_entry(self._executable, block, threads, (keep_alive, scratch), self._nanoseconds)
         if scratch.size_bytes <= _LARGEST_KEPT_BYTES:
             _spare.append(scratch)
 

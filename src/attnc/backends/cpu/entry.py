@@ -3,6 +3,9 @@
 Items are numbered through all of a program's kernels. A thread that finds a kernel exhausted
 waits until the items that others have claimed are done. It never waits for a thread to arrive,
 so any number of threads, at any times, give the same result.
+
+After STOP an item returns at its next `poll`, and counts as done. No other is begun: a thread
+claims all that are left and counts them too, so those who wait go on in the usual way.
 """
 
 from __future__ import annotations
@@ -38,6 +41,7 @@ start:
 {flush}
   %claimed = getelementptr i64, ptr %block, i64 {abi.CLAIMED}
   %finished = getelementptr i64, ptr %block, i64 {abi.FINISHED}
+  %stop = getelementptr i64, ptr %block, i64 {abi.STOP}
   %arenas.word = getelementptr i64, ptr %block, i64 {abi.ARENAS}
   %arenas = load ptr, ptr %arenas.word
   %stride.word = getelementptr i64, ptr %block, i64 {abi.ARENA_STRIDE}
@@ -77,6 +81,7 @@ leave:
   ret void
 }}
 
+declare i64 @llvm.usub.sat.i64(i64, i64)
 {declarations}"""
 
 _KERNEL = """\
@@ -85,14 +90,26 @@ begin.{k}:
   %first.{next} = add i64 %first.{k}, %items.{k}
   br label %claim.{k}
 claim.{k}:
-  %ticket.{next} = phi i64 [%ticket.{k}, %begin.{k}], [%another.{k}, %work.{k}]
-  %done.{k} = phi i64 [0, %begin.{k}], [%one_more.{k}, %work.{k}]
+  %ticket.{next} = phi i64 [%ticket.{k}, %begin.{k}], [%another.{k}, %next.{k}]
+  %done.{k} = phi i64 [0, %begin.{k}], [%more.{k}, %next.{k}]
   %is_ours.{k} = icmp slt i64 %ticket.{next}, %first.{next}
-  br i1 %is_ours.{k}, label %work.{k}, label %end.{k}
+  br i1 %is_ours.{k}, label %ask.{k}, label %end.{k}
+ask.{k}:
+  %stop.{k} = load atomic i64, ptr %stop monotonic, align 8
+  %goes_on.{k} = icmp eq i64 %stop.{k}, 0
+  br i1 %goes_on.{k}, label %work.{k}, label %give_up.{k}
 work.{k}:
   %item.{k} = sub i64 %ticket.{next}, %first.{k}
   call void @kernel{k}(ptr %block, ptr %arena, i64 %item.{k})
-  %one_more.{k} = add i64 %done.{k}, 1
+  br label %next.{k}
+give_up.{k}:
+  %taken.{k} = atomicrmw max ptr %claimed, i64 %first.{next} monotonic
+  %left.{k} = call i64 @llvm.usub.sat.i64(i64 %first.{next}, i64 %taken.{k})
+  br label %next.{k}
+next.{k}:
+  %skipped.{k} = phi i64 [0, %work.{k}], [%left.{k}, %give_up.{k}]
+  %others.{k} = add i64 %done.{k}, %skipped.{k}
+  %more.{k} = add i64 %others.{k}, 1
   %another.{k} = atomicrmw add ptr %claimed, i64 1 monotonic
   br label %claim.{k}
 end.{k}:

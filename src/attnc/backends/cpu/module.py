@@ -77,6 +77,9 @@ class _CpuWriter(FunctionWriter):
                 return word
             narrow = "fptrunc double" if dtype is F32 else "trunc i64"
             return self.assign(f"{narrow} {word} to {type_name(dtype)}")
+        if op.name == "poll":
+            self._poll()
+            return None
         tensor = op.attrs["tensor"]
         if op.name == "stride":
             return self._word(self._words[tensor.name] + 1 + op.attrs["dim"], "i64")
@@ -96,6 +99,17 @@ class _CpuWriter(FunctionWriter):
         if count:
             return self._partial(value, pointer, data, self.use(count[0]))
         return self._whole(value, pointer, data)
+
+    def _poll(self) -> None:
+        pointer = self.assign(f"getelementptr i64, ptr %block, i64 {abi.STOP}")
+        word = self.assign(f"load atomic volatile i64, ptr {pointer} monotonic, align 8")
+        is_set = self.assign(f"icmp ne i64 {word}, 0")
+        leave, stay = self.fresh("leave"), self.fresh("stay")
+        stops = self.call("i1", "llvm.expect.i1", [("i1", is_set), ("i1", "false")])
+        self.line(f"br i1 {stops}, label %{leave}, label %{stay}")
+        self.start(leave)
+        self.line("ret void")
+        self.start(stay)
 
     def _whole(self, value: Value, pointer: str, data: str | None) -> str | None:
         if data is None:

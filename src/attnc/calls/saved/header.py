@@ -65,7 +65,8 @@ static inline size_t {symbol}_scratch_bytes(const {symbol}_call *call, int threa
 /* Call this before each run. Then let each thread call {symbol}_work with its own number. */
 static inline void {symbol}_begin({symbol}_call *call, void *scratch, int threads) {{
   const int64_t arenas = (int64_t)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
-  call->header[{abi.CLAIMED}] = call->header[{abi.FINISHED}] = call->header[{abi.RELAX}] = 0;
+  call->header[{abi.CLAIMED}] = call->header[{abi.FINISHED}] = 0;
+  call->header[{abi.RELAX}] = call->header[{abi.STOP}] = 0;
   call->header[{abi.ARENAS}] = arenas;
   call->header[{abi.ARENA_STRIDE}] = {arena_bytes};
   call->header[{abi.WORKSPACE}] = arenas + (int64_t)threads * {arena_bytes};{call_threads}

@@ -50,7 +50,8 @@ def stage_text(kernel: Kernel, stage: str) -> str:
             f"There is no stage {stage!r} for {lowering.target.name}; "
             f"choose one of {', '.join(lowering.stages)}."
         )
-    return lowering.text(stage)
+    text: str = lowering.text(stage)
+    return text
 
 
 def show_page(kernel: Kernel) -> None:

@@ -14,7 +14,7 @@ from attnc.backends.cpu.lower.nests import emit_nest
 from attnc.backends.cpu.lower.plan import Plan
 from attnc.backends.cpu.lower.steps import Control, Nest, Sink, Step
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES, Cpu
-from attnc.ir import ops
+from attnc.ir import lane_ops, ops
 from attnc.ir.builder import building
 from attnc.ir.nodes import Block, Op, Program, Tensor, Value
 
@@ -102,6 +102,7 @@ def _control(context: Context, control: Control) -> None:
             context.loops.append((op.blocks[0].arguments[0].depth, index.eq(start)))
             updated = first(index, *carried)
             context.loops.pop()
+            lane_ops.poll()  # at the head of a trip it cost tiny items 5%, and here 1% at most
             return updated
 
         results = ops.loop(start, stop, op.attrs["step"], initial, trip)
