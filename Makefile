@@ -22,15 +22,16 @@ lint: $(DEV)/ready
 	$(DEV)/bin/lint-imports
 
 bench: $(DEV)/ready
-	$(DEV)/bin/python benchmarks/speed.py
-	$(DEV)/bin/python benchmarks/costs.py
-	$(DEV)/bin/python benchmarks/training.py --memory
+	$(DEV)/bin/python -m benchmarks speed
+	$(DEV)/bin/python -m benchmarks calls
+	$(DEV)/bin/python -m benchmarks costs
+	$(DEV)/bin/python -m benchmarks training --memory
 
 # On an NVIDIA card. Compiling FlexAttention for every shape would take too long, so it is left out.
 gpu-check: $(DEV)/ready
-	@$(DEV)/bin/python benchmarks/nvidia.py --find-card
+	@$(DEV)/bin/python -m benchmarks nvidia --find-card
 	$(DEV)/bin/python -m pytest -q -n 4 -m gpu
-	$(DEV)/bin/python benchmarks/nvidia.py --peers flash,cudnn
+	$(DEV)/bin/python -m benchmarks nvidia --peers flash,cudnn
 
 $(DEV)/ready: EXTRAS := [test,lint]
 $(DEMO)/ready $(DEV)/ready: pyproject.toml

@@ -1,7 +1,8 @@
-"""Other libraries' attention on a CPU. Each is optional: `pip install 'attnc[peers]'`.
+"""What attnc is timed against. Importing this package switches the libraries' telemetry off.
 
-A peer's module has `VERSION`, and `ops(problem, threads)`, which yields a name and a builder for
-each of its ways to compute the problem. Importing this package switches their telemetry off.
+Those in `MODULES` run on a CPU, and are optional: `pip install 'attnc[peers]'`. Each has `VERSION`,
+and `ops(problem, threads)`, which yields a name and a builder for each of its ways to compute the
+problem.
 """
 
 import importlib
@@ -20,7 +21,7 @@ def load(names):
     found, missing = {}, {}
     for name in names:
         try:
-            found[name] = importlib.import_module(f"peers.{MODULES[name]}")
+            found[name] = importlib.import_module(f"{__name__}.{MODULES[name]}")
         except ImportError as error:
             missing[name] = str(error)
     return found, missing

@@ -6,7 +6,7 @@ import importlib.metadata
 import numpy as np
 from iree import compiler, runtime
 
-from peers.problem import Built
+from benchmarks.peers.problem import Built
 
 VERSION = importlib.metadata.version("iree-base-compiler")
 _TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
-from peers.problem import Built
+from benchmarks.peers.problem import Built
 
 ort.disable_telemetry_events()
 VERSION = ort.__version__

@@ -6,7 +6,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as nodes
 
-from peers.problem import Built
+from benchmarks.peers.problem import Built
 
 VERSION = ov.__version__.split("-")[0]
 _TYPES = {"float32": ov.Type.f32, "float16": ov.Type.f16, "bfloat16": ov.Type.bf16}

@@ -1,7 +1,5 @@
 """Time whole models on attnc and on transformers' sdpa back end, with attention's share of each.
 
-python benchmarks/models.py [prompt decode minilm] [--rounds 7] [--type f32]
-
 prompt   SmolLM2-135M-Instruct reads 4,096 tokens
 decode   it then writes 64 more, one at a time
 minilm   all-MiniLM-L6-v2 embeds a padded batch of 32 texts of 16 to 256 tokens
@@ -9,7 +7,6 @@ minilm   all-MiniLM-L6-v2 embeds a padded batch of 32 texts of 16 to 256 tokens
 The models are downloaded from the Hugging Face hub.
 """
 
-import argparse
 import functools
 import statistics
 import time
@@ -19,9 +16,10 @@ import transformers
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import attnc
-from attnc.backends.targets.cpu import host
-from attnc.runtime.cores import usable_cores
 from attnc.tools.timing import speedup
+from benchmarks.harness import tables
+from benchmarks.harness.flags import add_count, add_names
+from benchmarks.harness.machine import add_threads, use_threads
 
 BACK_ENDS = ("attnc", "sdpa")
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -110,36 +108,22 @@ def measure(name, dtype, rounds, clocks):
             speedup(whole[back_end], inside[back_end]),
         )
         cells += [f"{seconds:.2f}", f"{share:.0%}"]
-    cells += [f"{speedup(*times.values()):.2f}x" for times in (whole, inside)]
-    print("|", " | ".join(cells), "|", flush=True)
+    return cells + [f"{speedup(*times.values()):.2f}x" for times in (whole, inside)]
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
+def add_flags(parser):
+    add_names(parser, "workloads", WORKLOADS)
     parser.add_argument("--type", choices=TYPES, default="f32")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--threads", type=int, default=usable_cores())
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"unknown: {', '.join(unknown)}; workloads are {', '.join(WORKLOADS)}")
-    torch.set_num_threads(arguments.threads)
-    attnc.set_num_threads(arguments.threads)
+    add_count(parser, "--rounds", 7)
+    add_threads(parser)
+
+
+@torch.inference_mode()
+def run(flags):
+    print(f"{use_threads(flags.threads)}, transformers {transformers.__version__}, {flags.type}\n")
     attnc.transformers.register()
     transformers.logging.disable_progress_bar()
     clocks = {name: Clock(name) for name in BACK_ENDS}
-    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{host().model}, {arguments.threads} threads, {arguments.type}, {versions}\n")
-    print(
-        "| Workload | attnc, s | In attention | sdpa, s | In attention | Speed-up | Of attention |"
-    )
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    with torch.inference_mode():
-        for name in arguments.workloads:
-            measure(name, TYPES[arguments.type], arguments.rounds, clocks)
-
-
-if __name__ == "__main__":
-    main()
+    columns = [text for name in BACK_ENDS for text in (f"{name}, s", "In attention")]
+    rows = (measure(name, TYPES[flags.type], flags.rounds, clocks) for name in flags.workloads)
+    tables.show(["Workload", *columns, "Speed-up", "Of attention"], rows)

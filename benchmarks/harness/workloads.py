@@ -5,14 +5,33 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from peers.problem import Problem
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnc
+from benchmarks.peers.problem import Problem
+from benchmarks.peers.pytorch import flex_call
 
 TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DOCUMENTS = (100, 900, 300, 700, 512, 1000, 84, 500)
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    dim: int
+    causal: bool = False
+
+    @property
+    def visible(self):
+        """The scores of one head that are not hidden."""
+        return self.queries * (self.queries + 1) // 2 if self.causal else self.queries * self.keys
+
+    @property
+    def flops(self):
+        return 4 * self.dim * self.visible * self.batch * self.heads
 
 
 class Case(NamedTuple):
@@ -54,7 +73,7 @@ def plain(*shape, causal=False):
             lambda: attnc.attention(q, k, v, causal=causal),
             lambda: sdpa(q, k, v, is_causal=causal, enable_gqa=grouped),
             *(q, k, v),
-            visible=q.shape[2] * (q.shape[2] + 1) // 2 if causal else None,
+            visible=Shape(*shape, causal).visible,
             causal=causal,
         )._replace(problem=Problem.of(q, k, v, causal=causal))
 
@@ -114,14 +133,6 @@ MODS = {
     "softcap": (causal, softcap),
     "alibi": (causal, alibi),
 }
-
-
-def flex_call(q, k, v, mask_mod, score_mod):
-    """The block mask is made once, outside the timed call."""
-    torch.compiler.reset()
-    blocks = create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], device="cpu")
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda: compiled(q, k, v, score_mod=score_mod, block_mask=blocks)
 
 
 def variant(mask_mod, score_mod=None, dense=False):

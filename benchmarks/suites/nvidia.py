@@ -1,22 +1,23 @@
 """Time attnc on an NVIDIA card, beside PyTorch's back ends and the card's ceilings.
 
-python benchmarks/nvidia.py [dense decode] [--only unet,vae] [--types f16] [--peers flash,cudnn]
+python -m benchmarks nvidia dense --only unet,vae --types f16 --peers flash,cudnn
 """
 
-import argparse
 import functools
 import statistics
+import sys
 import warnings
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.nn.attention import SDPBackend
 
 import attnc
 from attnc.tools.timing import alternate, speedup
+from benchmarks.harness import tables, workloads
+from benchmarks.harness.flags import add_count, add_names
+from benchmarks.harness.workloads import Shape
+from benchmarks.peers.pytorch import flex_call, sdpa_by
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 DEVICE = "cuda"
@@ -24,23 +25,6 @@ _CHECKED_ROWS = 32
 _MATMUL_SIZE = 8192
 _READ_BYTES = 1 << 30
 _QUEUED_CALLS = 8  # so that waiting for the card is a small part of a sample
-
-
-class Shape(NamedTuple):
-    batch: int
-    heads: int
-    kv_heads: int
-    queries: int
-    keys: int
-    dim: int
-    causal: bool = False
-
-    @property
-    def flops(self):
-        visible = (
-            self.queries * (self.queries + 1) // 2 if self.causal else self.queries * self.keys
-        )
-        return 4 * self.dim * visible * self.batch * self.heads
 
 
 SETS = {
@@ -61,28 +45,10 @@ SETS = {
 }
 
 
-def _sdpa_by(back_end, q, k, v, causal):
-    def call():
-        with sdpa_kernel(back_end):
-            return sdpa(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
-
-    return call
-
-
-def _flex(q, k, v, causal):
-    """The block mask is made once, outside the timed call."""
-    torch.compiler.reset()
-    blocks, lengths = None, (q.shape[2], k.shape[2])
-    if causal:
-        blocks = create_block_mask(lambda b, h, p, key: p >= key, None, None, *lengths, DEVICE)
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda: compiled(q, k, v, block_mask=blocks, enable_gqa=q.shape[1] != k.shape[1])
-
-
 PEERS = {
-    "flash": functools.partial(_sdpa_by, SDPBackend.FLASH_ATTENTION),
-    "cudnn": functools.partial(_sdpa_by, SDPBackend.CUDNN_ATTENTION),
-    "flex": _flex,
+    "flash": functools.partial(sdpa_by, SDPBackend.FLASH_ATTENTION),
+    "cudnn": functools.partial(sdpa_by, SDPBackend.CUDNN_ATTENTION),
+    "flex": lambda q, k, v, causal: flex_call(q, k, v, workloads.causal if causal else None),
 }
 
 
@@ -121,41 +87,41 @@ def finished(call):
     return run
 
 
-def peers_for(names, *arguments):
+def peers_for(names, *operands):
     """Those that take these operands. The flash back end, for one, stops at head_dim 256."""
     for name in names:
         with warnings.catch_warnings(action="ignore"):
             try:
-                (call := PEERS[name](*arguments))()
+                (call := PEERS[name](*operands))()
             except RuntimeError:
                 continue
         yield name, call
 
 
-def measure(shape, dtype, ceiling, arguments):
+def measure(shape, dtype, ceiling, flags):
     """Seconds per call in each round, by who was called; and the bytes of K and V."""
     batch, heads, kv_heads, queries, keys, dim, causal = shape
     q, k, v = normal(dtype, (batch, heads, queries, dim), *[(batch, kv_heads, keys, dim)] * 2)
     ours = functools.partial(attnc.attention, q, k, v, causal=causal)
     if not (error := relative_error(ours(), q, k, v, causal)) <= 2 * torch.finfo(dtype).eps:
         raise SystemExit(f"wrong result for {shape} in {dtype}: a relative error of {error:.3g}")
-    calls = {"ceiling": ceiling, "ours": ours, **dict(peers_for(arguments.peers, q, k, v, causal))}
-    times = alternate({name: finished(call) for name, call in calls.items()}, arguments.rounds)
+    calls = {"ceiling": ceiling, "ours": ours, **dict(peers_for(flags.peers, q, k, v, causal))}
+    times = alternate({name: finished(call) for name, call in calls.items()}, flags.rounds)
     return {name: [x / _QUEUED_CALLS for x in each] for name, each in times.items()}, 2 * k.nbytes
 
 
-def run_set(name, arguments):
-    by_bytes, peers = name == "decode", arguments.peers
+def run_set(name, flags):
+    by_bytes, peers = name == "decode", flags.peers
     unit, per_unit = ("GB/s", 1e9) if by_bytes else ("TFLOP/s", 1e12)
     headings = [name, "Type", "Time, ms", unit, "Of ceiling", *(f"Against {x}" for x in peers)]
-    print(f"\n| {' | '.join(headings)} |\n|---|---|{'--:|' * (len(headings) - 2)}")
     rates, ratios = [], {peer: [] for peer in peers}
-    for kind in arguments.types:
+
+    def rows(kind):
         ceiling, amount = (read_ceiling if by_bytes else matmul_ceiling)(TYPES[kind])
         for workload, shape in SETS[name].items():
-            if arguments.only and workload not in arguments.only:
+            if workload not in flags.only:
                 continue
-            times, kv_bytes = measure(shape, TYPES[kind], ceiling, arguments)
+            times, kv_bytes = measure(shape, TYPES[kind], ceiling, flags)
             work, seconds = kv_bytes if by_bytes else shape.flops, statistics.median(times["ours"])
             rates.append(amount / statistics.median(times["ceiling"]) / per_unit)
             share = speedup(times["ours"], times["ceiling"]) * work / amount
@@ -164,36 +130,31 @@ def run_set(name, arguments):
                 if peer in times:
                     ratios[peer].append(speedup(times["ours"], times[peer]))
                 cells.append(f"{ratios[peer][-1]:.2f}x" if peer in times else "refused")
-            print("|", " | ".join([workload, kind, *cells]), "|", flush=True)
+            yield [workload, kind, *cells]
+
+    print()
+    tables.show(headings, (row for kind in flags.types for row in rows(kind)), 2)
     if rates:
-        print(f"\nCeiling: {statistics.median(rates):.1f} {unit}.")
+        print(f"Ceiling: {statistics.median(rates):.1f} {unit}.")
     for peer, found in ratios.items():
         if found:
             mean = statistics.geometric_mean(found)
             print(f"Against {peer}: geometric mean {mean:.2f}x, least {min(found):.2f}x.")
 
 
-def main():
-    listed = functools.partial(str.split, sep=",")
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sets", nargs="*", default=list(SETS), metavar="SET")
-    parser.add_argument("--only", type=listed, default=[], help="workloads, with commas between")
-    parser.add_argument("--types", type=listed, default=list(TYPES))
-    parser.add_argument("--peers", type=listed, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=7)
+def add_flags(parser):
+    add_names(parser, "sets", SETS)
+    add_names(parser, "--only", [name for each in SETS.values() for name in each])
+    add_names(parser, "--types", TYPES)
+    add_names(parser, "--peers", PEERS)
+    add_count(parser, "--rounds", 7)
     parser.add_argument("--find-card", action="store_true", help="only name the card")
-    arguments = parser.parse_args()
-    workloads = [name for each in SETS.values() for name in each]
-    for option, known in {"sets": SETS, "only": workloads, "types": TYPES, "peers": PEERS}.items():
-        if unknown := set(getattr(arguments, option)) - set(known):
-            parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
+
+
+def run(flags):
     if not (torch.version.cuda and torch.cuda.is_available()):
         lack = "finds no NVIDIA card or driver" if torch.version.cuda else "was built without CUDA"
-        parser.exit(2, f"Nothing can be run on a GPU here: torch {torch.__version__} {lack}.\n")
+        sys.exit(f"Nothing can be run on a GPU here: torch {torch.__version__} {lack}.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name in [] if arguments.find_card else arguments.sets:
-        run_set(name, arguments)
-
-
-if __name__ == "__main__":
-    main()
+    for name in [] if flags.find_card else flags.sets:
+        run_set(name, flags)

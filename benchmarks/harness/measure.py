@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import torch
-from peers.problem import Built
 
 import attnc
 from attnc.tools.timing import alternate, speedup
+from benchmarks.peers.problem import Built
 
 _PAUSE_SECONDS = 0.05  # each library has threads of its own, which spin for a while after a call
 _CONTENDER = 1.6  # a peer whose trial is within this factor of the fastest is timed in full

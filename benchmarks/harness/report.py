@@ -1,10 +1,9 @@
-"""A run of `speed.py` as Markdown."""
+"""A run of the speed suite as Markdown."""
 
-import re
 import statistics
-from pathlib import Path
 
-DOCS = Path(__file__).parent.parent / "docs"
+from benchmarks.harness.tables import table
+
 _SHORT = {"MultiHeadAttention": "MHA", "GroupQueryAttention": "GQA", "Attention": "ATT"}
 
 
@@ -29,12 +28,6 @@ def grouped(rows, field):
 
 def _times(ratio):
     return "" if ratio is None else f"{ratio:.2f}x"
-
-
-def _table(header, lines, text_columns):
-    rule = "|---" * text_columns + "|--:" * (len(header) - text_columns) + "|"
-    header, *lines = ("| " + " | ".join(cells) + " |" for cells in (header, *lines))
-    return "\n".join([header, rule, *lines])
 
 
 def _peer_cell(row, name):
@@ -68,7 +61,7 @@ def _set(name, rows):
         lines += [["Geometric mean", kind, *[""] * (3 + len(peers)), *means]] if peers else []
     header = ["Workload", "Type", "ms", unit, "Of ceiling", *peers, *ratios]
     ceiling = statistics.median(row["ceiling_work"] / row["ceiling_seconds"] for row in rows)
-    text = f"{_table(header, lines, 2)}\n\nCeiling: {ceiling / 1e9:.1f} {unit}."
+    text = f"{table(header, lines, 2)}\n\nCeiling: {ceiling / 1e9:.1f} {unit}."
     problems = [
         f"- {row['workload']} in {row['type']}, {peer}: {problem}"
         for row in rows
@@ -89,16 +82,5 @@ def sections(run):
     texts = {"machine": "\n".join(machine)}
     texts |= {name: _set(name, rows) for name, rows in grouped(run["rows"], "set").items()}
     if lines := [[x["workload"], _times(x["scaling"])] for x in run["rows"] if "scaling" in x]:
-        texts["threads"] = _table(["Workload", f"{run['threads']} threads over 1"], lines, 1)
+        texts["threads"] = table(["Workload", f"{run['threads']} threads over 1"], lines, 1)
     return texts
-
-
-def publish(texts, page=DOCS / "performance.md"):
-    """Replace what stands between `<!-- NAME -->` and `<!-- end -->`."""
-
-    def replaced(match):
-        text = texts.get(match[1])
-        return match[0] if text is None else f"<!-- {match[1]} -->\n{text}\n\n<!-- end -->"
-
-    pattern = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    page.write_text(pattern.sub(replaced, page.read_text()))

@@ -1,15 +1,9 @@
-"""Draw the README's plot from the results of `speed.py --json`.
-
-python benchmarks/headline.py RESULTS.json [docs/headline.svg]
-"""
-
-import json
-import sys
-from pathlib import Path
+"""The README's plot, from a run of the speed suite."""
 
 import matplotlib
 from matplotlib.figure import Figure
-from tables import DOCS, grouped, mean, over_fastest, over_torch
+
+from benchmarks.harness.report import grouped, mean, over_fastest, over_torch
 
 _TITLES = {"dense": "Dense", "decode": "Decoding", "variants": "Variants"}
 _BARS = (
@@ -45,13 +39,3 @@ def draw(run, path):
     axes.legend(frameon=False, fontsize=8, loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attnc"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-
-
-if __name__ == "__main__":
-    if len(sys.argv) not in (2, 3):
-        sys.exit(__doc__)
-    source, target = [*sys.argv[1:], DOCS / "headline.svg"][:2]
-    results = json.loads(Path(source).read_text())
-    if results.get("format") != 1 or not any(row["peers"] for row in results["rows"]):
-        sys.exit(f"{source} is not from a run of this speed.py with peers.")
-    draw(results, Path(target))

@@ -1,12 +1,9 @@
 """Default schedules against tuned ones, on twenty shapes drawn at random.
 
-    python benchmarks/defaults.py [--only 0,1,2] [--budget SECONDS] [--seed N]
-
 The ratio is from a meeting of winner and default after the search, in which they take turns. So
 the luck that picked the winner is not counted as its gain. Nothing is stored.
 """
 
-import argparse
 import math
 import statistics
 
@@ -15,6 +12,8 @@ import numpy as np
 
 import attnc
 from attnc.tools.tuning.climb import Climb
+from benchmarks.harness import tables
+from benchmarks.harness.flags import add_names
 
 SHAPES = 20
 HEAD_DIMS = (40, 80, 96, 160, 256, 64, 128)
@@ -58,39 +57,29 @@ def tiles(schedule):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", help="the numbers of some shapes, as 0,1,2")
+def add_flags(parser):
+    add_names(parser, "--only", [str(number) for number in range(SHAPES)])
     parser.add_argument("--budget", type=float, default=20, help="seconds for each shape")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--target", default="host")
-    flags = parser.parse_args()
-    print("| | Heads, queries x keys, head_dim | Default tiles | Tuned tiles | Rivals | Gain |")
-    print("|---|---|---|---|---|---|")
+
+
+def run(flags):
     gains = []
-    for number, shape in enumerate(shapes(flags.seed)):
-        if flags.only and str(number) not in flags.only.split(","):
-            continue
+
+    def measure(number, shape):
         heads, kv_heads, queries, keys, dim, dtype, causal = shape
         outcome = Climb(attnc.compile(described(*shape), flags.target)).run(flags.budget)
         assert all(trial.speedup for trial in outcome.trials), "a rival gave a wrong result"
         gains.append(outcome.speedup)
         name = f"{heads}/{kv_heads}, {queries} x {keys}, {dim}, {dtype}" + ", causal" * causal
         tuned = "the same" if outcome.schedule == outcome.default else tiles(outcome.schedule)
-        cells = [
-            number,
-            name,
-            tiles(outcome.default),
-            tuned,
-            len(outcome.trials),
-            f"{gains[-1]:.2f}",
-        ]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        return number, name, tiles(outcome.default), tuned, len(outcome.trials), f"{gains[-1]:.2f}"
+
+    header = "", "Heads, queries x keys, head_dim", "Default tiles", "Tuned tiles", "Rivals", "Gain"
+    rows = (measure(n, shape) for n, shape in enumerate(shapes(flags.seed)) if str(n) in flags.only)
+    tables.show(header, rows, 4)
     print(
-        f"\nGeometric mean {statistics.geometric_mean(gains):.3f}, most {max(gains):.2f}; "
+        f"Geometric mean {statistics.geometric_mean(gains):.3f}, most {max(gains):.2f}; "
         f"{sum(gain <= BAR for gain in gains)} of {len(gains)} are within {BAR - 1:.0%}."
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""attnc's benchmarks. `python -m benchmarks` lists the suites."""

@@ -1,0 +1,42 @@
+"""Run one suite of benchmarks. `python -m benchmarks SUITE --help` gives its flags."""
+
+import argparse
+import importlib
+
+# Only the chosen suite is imported, since some need optional packages.
+SUITES = {
+    "speed": "dense attention, decoding and variants, beside other libraries",
+    "calls": "the cost of a call that has almost nothing to compute",
+    "costs": "first calls, memory, scaling, and inputs that slow other kernels",
+    "training": "the forward and backward passes together",
+    "models": "whole pretrained models",
+    "defaults": "default schedules against tuned ones",
+    "nvidia": "on an NVIDIA card",
+    "vulkan": "on a Vulkan adapter",
+    "headline": "draw the README's plot from saved results",
+}
+
+
+def _parser(program, description):
+    return argparse.ArgumentParser(
+        program, description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
+def main():
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in SUITES.items())
+    parser = _parser("python -m benchmarks", f"{__doc__}\n\n{listing}")
+    parser.add_argument("suite", nargs="?", choices=SUITES, metavar="SUITE")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    chosen = parser.parse_args()
+    if chosen.suite is None:
+        parser.exit(2, parser.format_help())
+    suite = importlib.import_module(f"benchmarks.suites.{chosen.suite}")
+    parser = _parser(f"{parser.prog} {chosen.suite}", suite.__doc__)
+    parser.set_defaults(error=parser.error)
+    suite.add_flags(parser)
+    suite.run(parser.parse_args(chosen.flags))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the suites share: flags, workloads, measuring and tables."""

@@ -1,0 +1,1 @@
+"""A suite has `add_flags(parser)` and `run(flags)`. Its docstring is its help."""
