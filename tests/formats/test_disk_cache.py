@@ -75,7 +75,7 @@ def test_a_read_only_cache_is_read_and_not_needed(rng, compiles, monkeypatch):
     old, new = qkv(rng, 1, 9, d=4), qkv(rng, 1, 9, d=8)
     check(*old)
     compiles.forget()
-    monkeypatch.setattr(Path, "write_bytes", refuse)  # permissions would not stop root
+    monkeypatch.setattr(Path, "replace", refuse)  # permissions would not stop root
     check(*old)
     check(*new)
     assert (compiles.count, len(list(compiles.folder.iterdir()))) == (2, 1)

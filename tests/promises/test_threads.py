@@ -150,16 +150,20 @@ def test_a_child_forked_while_another_thread_loads_a_kernel_can_load_its_own():
         import os, signal, threading, time
         import numpy as np
         import attnc
-        from attnc.backends.llvm.machine_code import llvm_lock
+        from attnc.backends.guards import exclusive
 
         q = np.ones((1, 8), "f4")
         first, second = (attnc.compile(attnc.describe(x, x, x)) for x in (q, q.astype("f8")))
-        with llvm_lock:  # as a third thread would hold it, to compile
+
+        @exclusive  # as a third thread would be, to compile
+        def fork():
             threading.Thread(target=first, args=(q, q, q)).start()
             time.sleep(0.5)
             if os.fork() == 0:
                 signal.alarm(60)
                 os._exit(int(second(*[q.astype("f8")] * 3).sum()))
+
+        fork()
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert run_python(textwrap.dedent(source)).strip() == "8"

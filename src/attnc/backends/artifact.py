@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnc.backends.abi import ENTRY, Signature
+from attnc.backends.guards import exclusive
 from attnc.backends.launch_plan import LaunchPlan
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
@@ -25,6 +26,7 @@ class Artifact:
     lower: Callable[[], Any] | None = None  # gives its stages; code that was loaded has none
 
     @property
+    @exclusive
     def lane(self) -> Program:
         """What the code was made from. It is large, so only the latest few are kept."""
         if self.lower is None:

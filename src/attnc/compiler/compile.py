@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnc.backends.abi import Signature, gpu_signature
 from attnc.backends.artifact import Artifact
+from attnc.backends.guards import exclusive
 from attnc.backends.launch_plan import LaunchPlan
-from attnc.backends.llvm.machine_code import llvm_lock, object_code
+from attnc.backends.llvm.machine_code import object_code
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import disk_cache
@@ -105,6 +106,7 @@ def compiled_exactly(
     return replace(compiled, request=request)
 
 
+@exclusive
 def compiled_as(entry: str, usual: Compiled) -> Compiled:
     """The same code under another symbol. A GPU's code is never linked, so it keeps its own."""
     from attnc.backends.cpu.module import cpu_module
@@ -151,20 +153,22 @@ def _obtain(
     report: Callable[[], dict[str, Any]],
 ) -> Compiled:
     dump = os.environ.get("ATTNC_DUMP")
-    with llvm_lock:  # so that threads which want the same kernel compile it once
-        entry = None if dump else disk_cache.fetch(key)
-        if entry is None:
-            started = time.perf_counter()
-            lowering = lower()
-            # Through JSON, so that a report is the same whether or not it came from the disk.
-            entry = json.loads(json.dumps(_header(lowering, report()))), lowering.code
-            _log.info(
-                "compiled %s on %s in %.2f s", what, target.name, time.perf_counter() - started
-            )
-            disk_cache.keep(key, *entry)
-            if dump:
-                _dump(lowering, Path(dump), key[:12])
-    header, code = entry
+
+    @exclusive  # also so that threads which want the same kernel compile it once
+    def fetch_or_build() -> tuple[dict[str, Any], bytes, float | None]:
+        if not dump and (entry := disk_cache.fetch(key)):
+            return *entry, None
+        started, lowering = time.perf_counter(), lower()
+        # Through JSON, so that a report is the same whether or not it came from the disk.
+        entry = json.loads(json.dumps(_header(lowering, report()))), lowering.code
+        disk_cache.keep(key, *entry)
+        if dump:
+            _dump(lowering, Path(dump), key[:12])
+        return *entry, time.perf_counter() - started
+
+    header, code, seconds = fetch_or_build()
+    if seconds is not None:  # only now, since a handler may wait for a thread that waits for us
+        _log.info("compiled %s on %s in %.2f s", what, target.name, seconds)
     plan = LaunchPlan.from_json(header["launch"]) if "launch" in header else None
     signature = Signature.of(**header["signature"])
     return Compiled(target, code, signature, header["report"], plan=plan, lower=lower)

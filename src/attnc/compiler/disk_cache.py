@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 from dataclasses import astuple
 from functools import cache
 from pathlib import Path
@@ -14,8 +13,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
+from attnc.compiler import user_files
 
 _DIGEST_BYTES = 32
 
@@ -28,6 +29,7 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
+@exclusive
 def cache_key(target: Cpu | Gpu, *request: object) -> str:
     """`request` is all else that shapes the code. Its `repr` must say all of it."""
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(target)]
@@ -39,12 +41,7 @@ def cache_key(target: Cpu | Gpu, *request: object) -> str:
 
 
 def _path(key: str) -> Path:
-    folder = os.environ.get("ATTNC_CACHE_DIR")
-    if not folder:
-        import platformdirs
-
-        folder = platformdirs.user_cache_dir("attnc")
-    return Path(folder) / f"{key}.kernel"
+    return user_files.folder("cache") / f"{key}.kernel"
 
 
 def _seal(key: str, payload: bytes) -> bytes:
@@ -64,12 +61,6 @@ def fetch(key: str) -> tuple[dict[str, Any], bytes] | None:
 
 
 def keep(key: str, header: dict[str, Any], code: bytes) -> None:
-    payload, path = json.dumps(header).encode() + b"\n" + code, _path(key)
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.draft")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(_seal(key, payload) + payload)
-        draft.replace(path)  # readers see the whole entry or none of it
-    except (OSError, ValueError):
-        with contextlib.suppress(OSError, ValueError):
-            draft.unlink()
+    payload = json.dumps(header).encode() + b"\n" + code
+    with contextlib.suppress(OSError, ValueError):
+        user_files.write_whole(_path(key), _seal(key, payload) + payload, syncs=False)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from attnc.backends.guards import exclusive
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler.compile import Request, compiled_op
 from attnc.errors import ScheduleError
@@ -56,6 +57,7 @@ def _objection(op: AttentionOp, request: Request) -> str | None:
     return f"would spill registers on {target.name}" if spills else None
 
 
+@exclusive
 def _foreseen(op: AttentionOp, request: Request, target: Gpu) -> str | None:
     """From estimates alone: a schedule made for another chip can take a minute to build."""
     from attnc.compiler.gpu_model import ranked

@@ -12,6 +12,7 @@ from dataclasses import astuple, replace
 from attnc.algorithm.programs import program_of
 from attnc.backends.cpu.lower.listing import buffer_table
 from attnc.backends.cpu.pipeline import Lowering
+from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import cpu_backward_model as backward_candidates
@@ -22,6 +23,7 @@ from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
 
+@exclusive
 def search(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: int) -> Choice:
     if isinstance(target, Gpu):
         from attnc.compiler import gpu_search
@@ -42,6 +44,7 @@ def search(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu, limit_bytes: 
     return Choice(tiling, lowering, notes)
 
 
+@exclusive
 def ranking(op: AttentionOp, schedule: Schedule, target: Cpu | Gpu) -> dict[tuple[int, ...], float]:
     """The candidates' tile sizes and estimated costs, in the order that `search` tries them."""
     if isinstance(target, Gpu):

@@ -11,7 +11,6 @@ new. Both a file's name and its fields are part of the format.
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import math
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 
 from attnc.backends.targets.cpu import Cpu, host
 from attnc.backends.targets.gpu import Gpu
+from attnc.compiler import user_files
 from attnc.errors import InputError, ScheduleError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp, Operand
 from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
@@ -45,11 +45,7 @@ class TooNew(Unreadable):
 
 def folder() -> Path:
     """Measuring takes long, so by default this is with the user's data, not in the cache."""
-    if chosen := os.environ.get("ATTNC_CACHE_DIR"):
-        return Path(chosen) / "tuned"
-    import platformdirs
-
-    return Path(platformdirs.user_data_dir("attnc")) / "tuned"
+    return user_files.folder("data") / "tuned"
 
 
 def processor() -> str:
@@ -113,8 +109,7 @@ class Slot:
         except Unreadable:
             pass
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft = self._draft()
+            draft = user_files.draft_of(self.path)
             draft.touch()
             draft.unlink()
         except OSError as error:
@@ -130,21 +125,11 @@ class Slot:
             "request": self._request,
         }
         self.check_writable()
-        draft = self._draft()
+        text = json.dumps(record, indent=1) + "\n"
         try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(record, indent=1) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            user_files.write_whole(self.path, text.encode(), syncs=True)
         except OSError as error:
             raise self._cannot_write(error) from error
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-
-    def _draft(self) -> Path:
-        return self.path.with_suffix(f".{os.urandom(8).hex()}.draft")
 
     def _cannot_write(self, error: OSError) -> InputError:
         return InputError(

@@ -13,7 +13,8 @@ import llvmlite.binding as llvm
 
 from attnc.backends import abi
 from attnc.backends.artifact import Artifact
-from attnc.backends.llvm.machine_code import llvm_lock, target_machine
+from attnc.backends.guards import exclusive
+from attnc.backends.llvm.machine_code import target_machine
 from attnc.backends.targets.cpu import Cpu, host
 from attnc.errors import DeviceError
 
@@ -55,6 +56,7 @@ def check_runs_here(target: Cpu) -> None:
 class Executable:
     """A loaded program. See `backends/abi.py` for how it is called."""
 
+    @exclusive
     def __init__(
         self, code: bytes, signature: abi.Signature, arena_bytes: int, name: str = abi.ENTRY
     ) -> None:
@@ -62,8 +64,7 @@ class Executable:
         self.arena_bytes = arena_bytes
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         library.export_symbol(name).export_symbol(f"{name}_workspace")
-        with llvm_lock:
-            self._loaded = library.link(_linker(), f"attnc{next(_serial)}")
+        self._loaded = library.link(_linker(), f"attnc{next(_serial)}")
         self.address: int = self._loaded[name]
         self.entry = Entry(self.address)
         self.workspace_bytes = _Workspace(self._loaded[f"{name}_workspace"])

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnc.backends import abi
+from attnc.backends.guards import start_deep_thread
 from attnc.runtime.jit import Entry, Executable
 
 # Of one thread's share. A stand-in costs about 0.1 ms, and Ctrl-C is to be seen within 0.2 s even
@@ -45,7 +46,7 @@ class _Pool:
             # It is raised if the system allows no more, or Python is shutting down.
             with self._growing, contextlib.suppress(RuntimeError):
                 while self._workers < workers:
-                    threading.Thread(target=self._work, name="attnc", daemon=True).start()
+                    start_deep_thread(self._work, daemon=True)
                     self._workers += 1
         return min(workers, self._workers)
 

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from functools import cache
 
 import llvmlite.binding as llvm
 
+from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu import PORTABLE, Cpu, host
-
-# LLVM's target machines are not safe to share between threads.
-llvm_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that is half done
-    os.register_at_fork(
-        before=llvm_lock.acquire,
-        after_in_parent=llvm_lock.release,
-        after_in_child=llvm_lock.release,
-    )
 
 
 @cache
@@ -48,13 +38,13 @@ def _optimised(text: str, target: Cpu) -> llvm.ModuleRef:
     return module
 
 
+@exclusive
 def object_code(text: str, target: Cpu) -> bytes:
-    with llvm_lock:
-        code: bytes = target_machine(target).emit_object(_optimised(text, target))
+    code: bytes = target_machine(target).emit_object(_optimised(text, target))
     return code
 
 
+@exclusive
 def assembly(text: str, target: Cpu) -> str:
-    with llvm_lock:
-        listing: str = target_machine(target).emit_assembly(_optimised(text, target))
+    listing: str = target_machine(target).emit_assembly(_optimised(text, target))
     return listing

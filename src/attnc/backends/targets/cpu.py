@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import llvmlite.binding as llvm
 
+from attnc.backends.guards import exclusive
 from attnc.ir.dtypes import DType
 
 CACHE_LINE_BYTES = 64
@@ -66,6 +67,7 @@ PORTABLE = {
 
 
 @cache
+@exclusive
 def host() -> Cpu:
     triple = llvm.get_process_triple()
     try:

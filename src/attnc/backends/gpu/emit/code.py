@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from attnc.backends import abi
 from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.gpu.emit.module import WRITERS
-from attnc.backends.llvm.machine_code import llvm_lock
+from attnc.backends.guards import exclusive
 from attnc.backends.targets.gpu import Gpu
 
 
@@ -24,19 +24,19 @@ class Usage(NamedTuple):
     shared_bytes: int | None  # PTX leaves this to the launch
 
 
+@exclusive
 def gpu_code(module: str, target: Gpu) -> bytes:
     """A loadable `.hsaco` for AMD, and PTX for NVIDIA."""
     if target.vendor == "nvidia":
         return gpu_assembly(module, target).encode()
-    with llvm_lock:
-        machine = _machine(target.name, target.vendor)
-        return hsaco.link(machine.emit_object(_optimised(module, machine)))
+    machine = _machine(target.name, target.vendor)
+    return hsaco.link(machine.emit_object(_optimised(module, machine)))
 
 
+@exclusive
 def gpu_assembly(module: str, target: Gpu) -> str:
-    with llvm_lock:
-        machine = _machine(target.name, target.vendor)
-        listing: str = machine.emit_assembly(_optimised(module, machine))
+    machine = _machine(target.name, target.vendor)
+    listing: str = machine.emit_assembly(_optimised(module, machine))
     return listing
 
 
