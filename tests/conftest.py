@@ -23,6 +23,7 @@ def _private_cache(tmp_path_factory):
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTNC_CACHE_DIR", str(base / "kernels"))
+        patch.delenv("ATTNC_CACHE_BYTES", raising=False)
         patch.delenv("ATTNC_DUMP", raising=False)
         patch.delenv("ATTNC_NUM_THREADS", raising=False)
         yield

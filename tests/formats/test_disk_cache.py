@@ -1,5 +1,6 @@
 """Whatever state the disk cache is in, results are right."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -131,3 +132,56 @@ def test_the_compilers_source_and_llvms_version_are_in_the_key(tmp_path):
     with (copy / "backends" / "convert.py").open("a") as file:
         file.write("\n")
     assert key() != original
+
+
+def test_the_least_recently_used_kernels_go_first(rng, compiles, monkeypatch):
+    calls, entries = [qkv(rng, 1, 9, d=d) for d in (4, 5, 6, 7)], []
+    for age, arrays in enumerate(calls):
+        check(*arrays)
+        (entry,) = set(compiles.folder.iterdir()) - set(entries)
+        os.utime(entry, (age, age))
+        entries.append(entry)
+    monkeypatch.setenv("ATTNC_CACHE_BYTES", str(sum(x.stat().st_size for x in entries) - 1))
+    entries[3].unlink()
+    compiles.forget()
+    check(*calls[0])
+    check(*calls[3])
+    assert [entry.exists() for entry in entries] == [True, False, True, True]
+    assert compiles.count == 5
+
+
+def test_eviction_takes_only_kernels_and_their_drafts(rng, compiles, monkeypatch):
+    op = attnc.describe(*qkv(rng, 1, 9, d=4))
+    attnc.tune(op, budget=0.01)
+    (compiles.folder / f"{'a' * 64}.{'b' * 16}.draft").write_text("left by a crash")
+    mine = [compiles.folder / name for name in ("notes.txt", "mine.kernel")]
+    for path in mine:
+        path.write_text("mine")
+    monkeypatch.setenv("ATTNC_CACHE_BYTES", "0")
+    check(*qkv(rng, 1, 9, d=8))
+    assert set(compiles.folder.iterdir()) == {*mine, compiles.folder / "tuned"}
+    compiles.forget()
+    assert attnc.compile(op).report["tuned"]
+
+
+def test_processes_that_evict_each_others_entries(tmp_path):
+    source = """
+        import hashlib, random
+        from attnc.compiler import disk_cache
+
+        for _ in range(500):
+            key = hashlib.sha256(bytes([random.randrange(30)])).hexdigest()
+            assert disk_cache.fetch(key) in (None, ({}, key.encode() * 15))
+            disk_cache.keep(key, {}, key.encode() * 15)
+    """
+    setting = {"ATTNC_CACHE_DIR": str(tmp_path), "ATTNC_CACHE_BYTES": "10000"}
+    for process in [start_python(source, **setting) for _ in range(3)]:
+        output_of(process)
+    assert 5000 < sum(entry.stat().st_size for entry in tmp_path.iterdir()) <= 10000
+
+
+@pytest.mark.parametrize("text", ["-1", "1 GB", "1e9"])
+def test_a_bound_that_is_no_number_is_refused(rng, compiles, monkeypatch, text):
+    monkeypatch.setenv("ATTNC_CACHE_BYTES", text)
+    with pytest.raises(attnc.InputError, match="ATTNC_CACHE_BYTES"):
+        attnc.attention(*qkv(rng, 1, 9, d=4))

@@ -1,10 +1,16 @@
-"""Compiled code on disk. An entry that is missing, damaged or unwritable only costs a compile."""
+"""Compiled code on disk. An entry that is missing, damaged or unwritable only costs a compile.
+
+For that reason processes share the folder without locks. An entry's modification time says when it
+was last used, and whoever adds one removes the least recently used until the rest fit the bound.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import json
+import os
+import re
 from dataclasses import astuple
 from functools import cache
 from pathlib import Path
@@ -17,8 +23,12 @@ from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import user_files
+from attnc.errors import InputError
 
 _DIGEST_BYTES = 32
+_DEFAULT_BOUND_BYTES = 64 << 20  # about 3,000 kernels
+# An entry, or what a crash left of one. The folder may hold anything else, such as tuned schedules.
+_OURS = re.compile(r"[0-9a-f]{64}\.(kernel|[0-9a-f]{16}\.draft)")
 
 
 @cache
@@ -50,17 +60,43 @@ def _seal(key: str, payload: bytes) -> bytes:
 
 def fetch(key: str) -> tuple[dict[str, Any], bytes] | None:
     try:
-        data = _path(key).read_bytes()
+        data = (path := _path(key)).read_bytes()
     except (OSError, ValueError):
         return None
     payload = data[_DIGEST_BYTES:]
     if data[:_DIGEST_BYTES] != _seal(key, payload):
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     header, _, code = payload.partition(b"\n")
     return json.loads(header), code
 
 
 def keep(key: str, header: dict[str, Any], code: bytes) -> None:
-    payload = json.dumps(header).encode() + b"\n" + code
+    payload, path = json.dumps(header).encode() + b"\n" + code, _path(key)
+    bound_bytes = _bound_bytes()
     with contextlib.suppress(OSError, ValueError):
-        user_files.write_whole(_path(key), _seal(key, payload) + payload, syncs=False)
+        user_files.write_whole(path, _seal(key, payload) + payload, syncs=False)
+        _evict(path.parent, bound_bytes)
+
+
+def _bound_bytes() -> int:
+    text = os.environ.get("ATTNC_CACHE_BYTES", "").strip()
+    if text and not (text.isdecimal() and len(text) < 20):
+        raise InputError(f"ATTNC_CACHE_BYTES is {text!r:.40}; give a whole number of bytes.")
+    return int(text or _DEFAULT_BOUND_BYTES)
+
+
+def _evict(folder: Path, bound_bytes: int) -> None:
+    entries = []
+    with os.scandir(folder) as files:
+        for file in files:
+            with contextlib.suppress(OSError):  # another process may have just removed it
+                if _OURS.fullmatch(file.name) and file.is_file():
+                    status = file.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, file.name))
+    for _, size_bytes, name in sorted(entries, reverse=True):
+        bound_bytes -= size_bytes
+        if bound_bytes < 0:
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
