@@ -1,5 +1,6 @@
 """What the AMD and NVIDIA emitters make of a lane program that uses every operation."""
 
+import copy
 import struct
 import subprocess
 from dataclasses import replace
@@ -12,9 +13,10 @@ from support.tools import needed, tool
 
 import attnc
 from attnc.backends import abi
-from attnc.backends.gpu.emit import code as gpu_code
 from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.gpu.emit.module import gpu_module
+from attnc.backends.gpu.stages import BACKENDS
+from attnc.backends.pipeline import Lowering, Stage
 from attnc.backends.targets.gpu import GPUS
 from attnc.ir.dtypes import BF16, F16
 from attnc.ir.verify import MalformedProgram
@@ -24,8 +26,15 @@ AMD = [name for name, target in GPUS.items() if target.vendor == "amd"]
 NVIDIA = [name for name, target in GPUS.items() if target.vendor == "nvidia"]
 
 
+def lowered(program, target):
+    """The back end's later stages, on a program that is already in lane IR."""
+    backend = copy.copy(BACKENDS[target.vendor])
+    backend.stages = backend.stages | {"lane": Stage(lambda _: program)}
+    return Lowering(backend, program, target)
+
+
 def code_of(program, target):
-    return gpu_code.gpu_code(gpu_module(program, target), target)
+    return lowered(program, target).code
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
@@ -33,8 +42,8 @@ def code_of(program, target):
 def test_a_code_object_describes_its_kernels(name, dtype):
     target = GPUS[name]
     program = every_operation(target, dtype)
-    code = code_of(program, target)
-    described = hsaco.metadata(code)
+    lowering = lowered(program, target)
+    described = hsaco.metadata(lowering.code)
     assert described["amdhsa.target"] == f"amdgcn-amd-amdhsa--{name}"
     size_bytes = struct.calcsize(abi.gpu_signature(program).format)
     for kernel, note in zip(program.kernels, described["amdhsa.kernels"], strict=True):
@@ -44,11 +53,8 @@ def test_a_code_object_describes_its_kernels(name, dtype):
         assert [x[".offset"] for x in note[".args"]] == list(range(0, size_bytes, 8))
         access = [x[".actual_access"] for x in note[".args"] if ".actual_access" in x]
         assert access == ["read_only"] * 2
-    used = gpu_code.usage(code, target)
-    assert [(x.name, x.spills, x.shared_bytes) for x in used] == [
-        ("multiply", 0, 32 + 4096),
-        ("overwrite", 0, 0),
-    ]
+    assert [x[".group_segment_fixed_size"] for x in described["amdhsa.kernels"]] == [32 + 4096, 0]
+    assert [x.spills for x in lowering.usage] == [0, 0]
 
 
 def loaded(code):
@@ -160,16 +166,16 @@ def test_the_ptx_interpreter_notices_faults(rng):
 @pytest.mark.parametrize("name", NVIDIA)
 def test_ptxas_gives_the_registers(name):
     needed("ptxas", ptxas.find())
-    used = gpu_code.usage(code_of(every_operation(GPUS[name], BF16), GPUS[name]), GPUS[name])
-    assert [(x.name, x.spills) for x in used] == [("multiply", 0), ("overwrite", 0)]
+    used = lowered(every_operation(GPUS[name], BF16), GPUS[name]).usage
+    assert [x.spills for x in used] == [0, 0]
     assert 8 < used[1].registers < used[0].registers < 64
 
 
 def test_without_ptxas_the_registers_are_unknown(monkeypatch):
     monkeypatch.setattr(ptxas, "find", lambda: None)
     target = GPUS["sm_80"]
-    used = gpu_code.usage(code_of(every_operation(target, F16), target), target)
-    assert used == [(name, None, None, None, None) for name in ("multiply", "overwrite")]
+    used = lowered(every_operation(target, F16), target).usage
+    assert [(x.registers, x.spills) for x in used] == [(None, None)] * 2
 
 
 def test_a_ptxas_that_is_too_old_is_passed_over(monkeypatch, tmp_path):

@@ -201,7 +201,7 @@ def without(block, unwanted):
 def test_every_barrier_of_the_loop_is_needed(rng, target):
     schedule = attnc.Schedule(query_tile=32, key_tile=32, subgroups=(2, 1, 1))
     lowered = Lowered(target, *qkv(rng, 32, 96, batch=(), dtype="f16"), schedule=schedule)
-    lane = replace(lowered.lowering, tactics=Tactics(F16)).lane
+    lane = replace(lowered.lowering, tactics=Tactics(F16, subgroups=(2, 1))).lane
     (kernel,) = lane.kernels
     loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
     barriers = [op for op in loop.blocks[0].ops if op.name == "barrier"]

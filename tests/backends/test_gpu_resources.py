@@ -96,7 +96,7 @@ def test_impossible_requests(schedule, limit, words):
 
 
 def test_buffers_that_live_together_do_not_overlap_and_others_do():
-    table = {x["name"]: x for x in Lowered(ALL["gfx942"], *operands(64)).lowering.buffers}
+    table = {x.name: x._asdict() for x in Lowered(ALL["gfx942"], *operands(64)).lowering.buffers}
 
     def overlap(a, b):
         first, second = sorted((table[a], table[b]), key=lambda x: x["offset_bytes"])

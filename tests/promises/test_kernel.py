@@ -9,7 +9,6 @@ from support.arrays import assert_same_bits, normal, qkv, transposed
 from support.random_calls import random_calls
 
 import attnc
-from attnc.backends.cpu.pipeline import STAGES
 from attnc.backends.targets.cpu import PORTABLE, host
 
 
@@ -128,7 +127,14 @@ def test_dumping_writes_one_numbered_file_per_stage(rng, compiles, tmp_path, mon
     monkeypatch.setenv("ATTNC_DUMP", str(tmp_path / "dump"))
     check(*arrays)
     files = sorted((tmp_path / "dump").iterdir())
-    assert [file.stem.rpartition("-")[2] for file in files] == list(STAGES)
+    assert [file.stem.rpartition("-")[2] for file in files] == [
+        "tile",
+        "placed",
+        "plan",
+        "lane",
+        "llvm",
+        "assembly",
+    ]
     assert all(file.read_text() for file in files)
     monkeypatch.setenv("ATTNC_DUMP", str(files[0]))
     with pytest.raises(attnc.InputError, match="ATTNC_DUMP"):

@@ -11,7 +11,8 @@ import numpy as np
 
 import attnc
 from attnc.backends.cpu.module import signature_of
-from attnc.backends.cpu.pipeline import Lowering
+from attnc.backends.cpu.stages import CpuBackend
+from attnc.backends.pipeline import Lowering
 from attnc.backends.targets.cpu import host, scalar
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls.bind import views_of
@@ -102,7 +103,7 @@ def emulated(target, memory_limit=None):
 
 def runner(program, how, target="host"):
     """A function of the program's arrays and scalars. `how` is "native" or one of `LEVELS`."""
-    lowering = Lowering(program, TARGETS[target])
+    lowering = Lowering(CpuBackend(), program, TARGETS[target])
     if how == "native":
         executable = Executable(lowering.code, signature_of(lowering.lane), lowering.arena_bytes)
 

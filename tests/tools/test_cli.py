@@ -14,7 +14,6 @@ from support.command_line import K, Q, V
 from support.command_line import cli as cli
 from support.mlir import assert_close, fixture, function, scores, weighted
 
-from attnc.backends.cpu.pipeline import STAGES
 from attnc.calls.plan import Ready
 
 SHAPE = "2x5x4xf32,2x7x4xf32"
@@ -142,8 +141,9 @@ def test_explain(cli):
 
 
 def test_every_stage_prints(cli):
-    texts = {cli("explain", SHAPE, "--stage", stage).out for stage in STAGES}
-    assert len(texts) == len(STAGES) and all(texts)
+    stages = ("tile", "placed", "plan", "lane", "llvm", "assembly")
+    texts = {cli("explain", SHAPE, "--stage", stage).out for stage in stages}
+    assert len(texts) == len(stages) and all(texts)
 
 
 def test_bench(cli):

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnc.backends.abi import ENTRY, Signature
 from attnc.backends.guards import exclusive
 from attnc.backends.launch_plan import LaunchPlan
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
 from attnc.errors import UnsupportedError
 from attnc.ir.nodes import Program
+
+if TYPE_CHECKING:
+    from attnc.backends.pipeline import Lowering
 
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
-    target: Cpu | Gpu
+    target: Target
     code: bytes
     signature: Signature
     report: dict[str, Any]
     entry: str = ENTRY
     plan: LaunchPlan | None = None  # for a GPU
-    lower: Callable[[], Any] | None = None  # gives its stages; code that was loaded has none
+    lower: Callable[[], Lowering] | None = None  # code that was loaded has none
 
     @property
     @exclusive
@@ -34,5 +36,4 @@ class Artifact:
                 "A saved kernel holds only machine code, which cannot be emulated; "
                 "compile its op with emulate=True."
             )
-        lane: Program = self.lower().lane
-        return lane
+        return self.lower().lane

@@ -6,8 +6,7 @@ even. None of it relies on denormal arithmetic, which kernels run without.
 
 from __future__ import annotations
 
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
 from attnc.ir.dtypes import (
     BF16,
     BOOL,
@@ -36,7 +35,7 @@ def in_memory(dtype: DType) -> DType:
     return U8 if dtype is BOOL else in_registers(dtype)
 
 
-def convert(x: Value, source: DType, result: DType, target: Cpu | Gpu) -> Value:
+def convert(x: Value, source: DType, result: DType, target: Target) -> Value:
     if source.is_storage_only:
         x = _widen(x, source, target)
     if result is BF16:
@@ -48,7 +47,7 @@ def convert(x: Value, source: DType, result: DType, target: Cpu | Gpu) -> Value:
     return x.ne(0) if result is BOOL else x.to(result)
 
 
-def _widen(bits: Value, source: DType, target: Cpu | Gpu) -> Value:
+def _widen(bits: Value, source: DType, target: Target) -> Value:
     if source is BF16:
         return (bits.to(U32) << 16).bits_as(F32)
     if source is F16:

@@ -1,118 +1,86 @@
-"""The tilings that are worth trying on a CPU, and a cost model to rank them.
-
-Nothing here depends on a batch size or a thread count, so neither can change a result's bits.
-"""
+"""The search's `Model` of a CPU."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from attnc.backends.cpu.stages import CpuBackend
 from attnc.backends.targets.cpu import Cpu
-from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
+from attnc.compiler import cpu_backward, cpu_forward
+from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
+from attnc.errors import ScheduleError
+from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
-_MOST_SPLITS = 64
-_SHORTEST_SPLIT = 2048
-_REREAD_TILE_BYTES = 16 << 10
-_STREAMED_TILES_IN_CACHE = 12
-_COMPACT_BYTES = 512
-_TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
-_MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
+MEMORY = "scratch per thread"
 
 
-def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
-    return sorted(_candidates(op, schedule, target), key=lambda tiling: cost(op, tiling, target))
+def backend(target: Cpu) -> CpuBackend:
+    return CpuBackend()
 
 
-def _halvings(size: int) -> list[int]:
-    """`size`, then the powers of two below it."""
-    return [size, *(1 << n for n in range((size - 1).bit_length() - 1, -1, -1))]
+def capacity_bytes(target: Cpu) -> float:
+    return math.inf
 
 
-def _pieces(given: int | None, size: int) -> list[int]:
-    size = max(size, 1)
-    return [min(given, size)] if given else [x for x in _halvings(size) if x >= min(size, 8)]
-
-
-def _candidates(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling]:
-    panel, many = target.panel(op.sum_type), op.regime == "many"
-    if many:
-        tall = {panel * math.ceil(rows / panel) for rows in (192, 128, 96, 64, 48, 32)}
-        rows = sorted({*tall, *_halvings(panel)})
-        keys = [target.block_rows * blocks for blocks in (16, 12, 8, 4, 2, 1)] + [1]
-    else:
-        rows = _halvings(max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS)
-        keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]
-    splits = schedule.key_splits or (1 if many else _MOST_SPLITS)
-    shortest_split = 1 if schedule.key_splits else _SHORTEST_SPLIT
-    for row, key, head, value in itertools.product(
-        [schedule.query_tile] if schedule.query_tile else rows,
-        [schedule.key_tile] if schedule.key_tile else keys,
-        _pieces(schedule.head_tile, op.head_dim),
-        _pieces(schedule.value_tile, op.value_dim),
-    ):
-        across = row > FEW_ROWS or (many and row >= target.lanes(op.sum_type))
-        shrinks = across and splits == 1 and schedule.query_tile is None and row > panel
-        row_step = panel if shrinks else None
-        tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
-        if across:
-            yield _staged(op, tiling)
-        yield tiling if across else replace(tiling, cached_bytes=target.cache_bytes)
-
-
-def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
-    """V is read by columns, and at many strides a column falls into a few sets of L1.
-
-    Copying it costs a tall tile little. Under a mask or a mod tiles are short, and it is worth
-    a second version of the product to avoid the copy when the stride allows.
-    """
-    may_avoid = op.hides_by_row and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
-    return replace(
-        tiling,
-        stage_keys=PAGE in op.indirect,
-        stage_values=True,
-        compact_bytes=_COMPACT_BYTES if may_avoid else None,
-    )
-
-
-def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
-    """Roughly the time per score, in units of one multiply-add."""
-    rows, keys, dims, columns = tiling.sizes
-    head_dim, value_dim = max(op.head_dim, 1), max(op.value_dim, 1)
-    repeats = math.ceil(value_dim / columns)
-    per_key = repeats * head_dim + value_dim
-    time = per_key + 16.0 * repeats  # two products, and the softmax
-    time += 6 * repeats * head_dim / dims + 6 * value_dim / keys  # the ends of register blocks
-    time += 400 * repeats * target.lanes(op.sum_type) / (rows * keys)  # the start of a tile
-    if dims < head_dim:
-        time += 16 * repeats * head_dim / keys  # Q is loaded again
-    if not tiling.rows_across_lanes:
-        time += 16 * per_key / rows
-        # Several rows read a tile several times, so it should stay in L1. One row reads it once.
-        room = _REREAD_TILE_BYTES if rows > 1 else target.cache_bytes // _STREAMED_TILES_IN_CACHE
-        time *= 1 + sum(
-            _streaming(op, *x, keys, room) for x in ((op.k, head_dim), (op.v, value_dim))
+def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Candidate]:
+    if schedule.subgroups not in (None, 1, (1, 1, 1)):
+        raise ScheduleError(
+            f"subgroups={schedule.subgroups} means nothing on a CPU; leave it as None."
         )
-        return 2 * time if op.regime == "many" else time
-    time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
-    time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
-    if op.hides_by_row:
-        # A tile works on every key that any of its rows sees.
-        seen = _MANY_VISIBLE_KEYS if tiling.row_step else _TYPICAL_VISIBLE_KEYS
-        time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / seen
-    elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
-    return time * (1 + 0.005 * elements * op.sum_type.size_bytes / target.cache_bytes)
+    cost = cpu_backward.cost if op.backward else cpu_forward.cost
+    tilings = _tilings(op, schedule, target)
+    found = (Candidate(x, cost(op, x, target), _least_bytes(op, x)) for x in tilings)
+    return sorted(found, key=lambda x: x.cost)
 
 
-def _streaming(
-    op: AttentionOp, operand: Operand, columns: int, keys: int, room_bytes: int
-) -> float:
-    """The share of time lost in reading `operand` from memory, `keys` at a time."""
-    run_bytes = keys * operand.dtype.size_bytes
-    contiguous = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
-    if not {*op.roles.key, SLOT}.isdisjoint(contiguous):
-        return 400 / run_bytes  # memory is read fastest in long runs
-    return 0.1 * math.log2(max(1, run_bytes * columns / room_bytes))
+def _tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
+    if op.backward:
+        return cpu_backward.tilings(op, schedule, target)
+    if is_complete(schedule):
+        for fields in (("query_tile", "key_splits"), ("key_splits",), ("query_tile",)):
+            own = cpu_forward.tilings(op, replace(schedule, **dict.fromkeys(fields)), target)
+            if same := [tiling for tiling in own if tiling.schedule == schedule]:
+                return same
+    return list(cpu_forward.tilings(op, schedule, target))
+
+
+def _least_bytes(op: AttentionOp, tiling: Tiling) -> int:
+    """Q, the scores and the result are live together."""
+    rows, keys, dims, columns = tiling.sizes
+    q = dims if tiling.rows_across_lanes or dims >= op.head_dim else 0
+    staged = keys * dims if tiling.rows_across_lanes and op.k.dtype is not op.sum_type else 0
+    return op.sum_type.size_bytes * (rows * (q + keys + columns) + staged)
+
+
+def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
+    """If it is the miss with some tiles larger, it needs no less memory."""
+    a, b = candidate.tiling, miss.candidate.tiling
+    alike = (a.rows_across_lanes, a.head_tile) == (b.rows_across_lanes, b.head_tile)
+    larger = all(x >= y for x, y in zip(a.sizes, b.sizes, strict=True))
+    return alike and larger and a.stage_values >= b.stage_values
+
+
+def obstacle(candidate: Candidate, limit_bytes: int) -> str:
+    return "The memory limit"
+
+
+def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
+    tiling = chosen.candidate.tiling
+    if not tiling.fused:
+        yield "Three kernels pass all the scores through main memory."
+    if tiling.rows_across_lanes:
+        yield "Rows lie across the lanes, so the softmax never adds one lane to another."
+    else:
+        yield "With few rows, vectors lie along K and V as they are stored, and stream past once."
+    if tiling.row_step:
+        yield f"Tiles of rows shrink in steps of {tiling.row_step} to share the work out evenly."
+    yield from notes_on_sizes(op, schedule, tiling)
+
+
+def more_sizes(op: AttentionOp, target: Cpu, largest: dict[str, int]) -> dict[str, set[int]]:
+    if op.regime == "many":
+        return {x: {largest[x] * 4 // 3, largest[x] * 2} for x in ("query_tile", "key_tile")}
+    return {"query_tile": {2 * largest["query_tile"]}} if op.regime == "few" else {}

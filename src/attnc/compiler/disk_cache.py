@@ -19,9 +19,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from attnc.backends.guards import exclusive
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
+from attnc.backends.toolkits import programs
 from attnc.compiler import user_files
 from attnc.errors import InputError
 
@@ -39,14 +38,11 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
-@exclusive
-def cache_key(target: Cpu | Gpu, *request: object) -> str:
+def cache_key(target: Target, *request: object) -> str:
     """`request` is all else that shapes the code. Its `repr` must say all of it."""
     machine = [sorted(x) if isinstance(x, frozenset) else x for x in astuple(target)]
-    if isinstance(target, Gpu) and target.vendor == "nvidia":
-        from attnc.backends.gpu.emit import ptxas
-
-        machine.append(ptxas.find())  # the search heeds what it reports
+    if target.assembler:  # the search heeds what it reports
+        machine.append(programs(target.assembler))
     return hashlib.sha256(repr((_compiler_digest(), machine, request)).encode()).hexdigest()
 
 

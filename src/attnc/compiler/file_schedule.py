@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from attnc.backends.guards import exclusive
+from attnc.backends.targets import Target
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler.compile import Request, compiled_op
 from attnc.errors import ScheduleError
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Advice, Schedule
+
+if TYPE_CHECKING:
+    from attnc.compiler.model import Candidate
 
 # What is given up first comes first. A GPU's attempts take seconds, so it makes fewer.
 _CPU_STEPS = (("head_tile",), ("value_tile",), ("key_tile",), ("query_tile",))
@@ -21,10 +26,14 @@ _MOST_SLOWDOWN = 2  # within this, the estimates are too rough to overrule the f
 _INSTRUCTION = re.compile(r"(MFMA|WMMA)?.*?(\d+)x(\d+)x(\d+)")
 
 
+def is_meant_for(advice: Advice, target: Target) -> bool:
+    return advice.for_gpu == isinstance(target, Gpu)
+
+
 def advised(op: AttentionOp, advice: Advice, request: Request) -> tuple[Request, list[str]]:
     """The request with the schedule that was kept, and a note on each change."""
     wanted, target = advice.schedule, request.target
-    if advice.for_gpu != isinstance(target, Gpu):
+    if not is_meant_for(advice, target):
         owner = "a GPU workgroup" if advice.for_gpu else "a CPU's caches"
         return request, [
             f"The file's schedule, {wanted}, is sized for {owner}, so the tiles were "
@@ -34,22 +43,22 @@ def advised(op: AttentionOp, advice: Advice, request: Request) -> tuple[Request,
     for names in _GPU_STEPS if advice.for_gpu else _CPU_STEPS:
         if all(getattr(kept, name) is None for name in names):
             continue
-        if not (objection := _objection(op, request._replace(schedule=kept))):
+        if not (objection := _objection(op, request._replace(schedule=kept), advice.for_gpu)):
             break
         kept = replace(kept, **dict.fromkeys(names))
         notes = [
             f"The file's schedule, {wanted}, {objection}; "
             + (f"only {kept} was kept." if str(kept) else "the tiles were chosen anew.")
         ]
-    if isinstance(target, Gpu):
-        notes += _instruction_notes(op, advice, kept, target)
+    if advice.for_gpu:
+        notes += _instruction_notes(op, advice, kept, cast(Gpu, target))
     return request._replace(schedule=kept), notes
 
 
-def _objection(op: AttentionOp, request: Request) -> str | None:
+def _objection(op: AttentionOp, request: Request, estimates_first: bool) -> str | None:
     target = request.target
     try:
-        if isinstance(target, Gpu) and (foreseen := _foreseen(op, request, target)):
+        if estimates_first and (foreseen := _foreseen(op, request)):
             return foreseen
         spills = compiled_op(op, *request).report["spills"]
     except ScheduleError:
@@ -58,16 +67,22 @@ def _objection(op: AttentionOp, request: Request) -> str | None:
 
 
 @exclusive
-def _foreseen(op: AttentionOp, request: Request, target: Gpu) -> str | None:
+def _estimates(op: AttentionOp, schedule: Schedule, target: Target) -> Sequence[Candidate]:
+    from attnc.compiler.search import model_of  # most files have no schedule for a GPU
+
+    return model_of(target).ranked(op, schedule, target)
+
+
+def _foreseen(op: AttentionOp, request: Request) -> str | None:
     """From estimates alone: a schedule made for another chip can take a minute to build."""
-    from attnc.compiler.gpu_model import ranked
+    _, target, limit_bytes = request
 
     def least_cost(schedule: Schedule) -> float:
-        fits = (x for x in ranked(op, schedule, target) if x.shared_bytes <= request.limit_bytes)
+        fits = (x for x in _estimates(op, schedule, target) if x.memory_bytes <= limit_bytes)
         return min((x.cost for x in fits if x.registers <= x.most_registers), default=math.inf)
 
     if (cost := least_cost(request.schedule)) == math.inf:
-        return f"does not fit {target.name}'s registers and {request.limit_bytes:,} shared bytes"
+        return f"does not fit {target.name}'s registers and {limit_bytes:,} shared bytes"
     if (slowdown := cost / least_cost(Schedule())) > _MOST_SLOWDOWN:
         return f"would take an estimated {slowdown:.1f} times as long as the best on {target.name}"
     return None
@@ -76,10 +91,8 @@ def _foreseen(op: AttentionOp, request: Request, target: Gpu) -> str | None:
 def _instruction_notes(
     op: AttentionOp, advice: Advice, kept: Schedule, target: Gpu
 ) -> Iterator[str]:
-    from attnc.compiler.gpu_model import matrix_type_of
-
     for name in advice.instructions:
-        if not (target.matrix and matrix_type_of(op, target)):
+        if not (target.matrix and _estimates(op, Schedule(), target)[0].tactics.matrix_type):
             yield f"The file's matrix instruction, {name}, gave way to plain multiply-adds."
             continue
         parts, ours = _INSTRUCTION.match(name), target.matrix.name

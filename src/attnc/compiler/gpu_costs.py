@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from attnc.backends.gpu.lower.distribute import Tactics
 from attnc.backends.gpu.lower.layout import Grid, registers_along
+from attnc.compiler.model import Candidate
 from attnc.ir.dtypes import F16, F32, DType
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
@@ -26,15 +27,6 @@ _PAD_BYTES = 16
 _STAGING_MOVES = 3  # a get, a put, and a get that is switched off
 
 
-class Candidate(NamedTuple):
-    tiling: Tiling
-    tactics: Tactics
-    cost: float  # cycles per score
-    shared_bytes: int
-    registers: int
-    most_registers: int
-
-
 class _Extent(NamedTuple):
     room: int
     own: int  # positions that one thread holds
@@ -47,11 +39,13 @@ class Estimate:
         self,
         op: AttentionOp,
         grid: Grid,
+        subgroups: tuple[int, int],
         matrix_type: DType | None,
         sizes: tuple[int, int, int, int],
         few_rows: int | None,
     ) -> None:
         rows, keys, dims, columns = sizes
+        self._subgroups = subgroups
         self._op, self._grid, self._target, self._type = op, grid, grid.target, matrix_type
         target, head_dim, value_dim = grid.target, max(op.head_dim, 1), max(op.value_dim, 1)
         is_half = matrix_type or (target.converts_f16 and not target.is_ieee and op.k.dtype is F16)
@@ -107,7 +101,7 @@ class Estimate:
         underway = 0 if is_async else max(firsts + lasts) / self._grid.threads / 4
         held = self._rows.own * sum(x.own for x in self._pieces) * self._element_bytes / 4
         underway *= target.unrolls
-        for tactics in _tactics(self._type, is_whole, is_async, target.unrolls):
+        for tactics in _tactics(self._type, self._subgroups, is_whole, is_async, target.unrolls):
             shared = sum(firsts + lasts) + weights * len(lasts)
             shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
             if is_whole:
@@ -120,7 +114,7 @@ class Estimate:
                 _DECODING_GROUPS if self._is_decoding else _MOST_GROUPS,
             )
             cost = self._cycles(tactics, max(groups, 1)) / self._scores
-            yield Candidate(tiling, tactics, cost, shared, int(registers), self._most_registers)
+            yield Candidate(tiling, cost, shared, int(registers), self._most_registers, tactics)
 
     def _cycles(self, tactics: Tactics, groups: int) -> float:
         """With `groups` workgroups on a unit, one's arithmetic overlaps another's reading."""
@@ -151,13 +145,19 @@ class Estimate:
 
 @cache
 def _tactics(
-    matrix_type: DType | None, is_whole: bool, is_async: bool, unrolls: bool
+    matrix_type: DType | None,
+    subgroups: tuple[int, int],
+    is_whole: bool,
+    is_async: bool,
+    unrolls: bool,
 ) -> list[Tactics]:
     """A copy that goes straight into its sheet needs that sheet all the while."""
     if not unrolls:  # a loop cannot keep what it has fetched in registers
-        return [Tactics(matrix_type, False, False, overlays) for overlays in (False, True)]
+        return [
+            Tactics(matrix_type, False, False, overlays, subgroups) for overlays in (False, True)
+        ]
     return [
-        Tactics(matrix_type, prefetches, holds, overlays)
+        Tactics(matrix_type, prefetches, holds, overlays, subgroups)
         for prefetches, overlays in ((True, False), (True, True), (False, True))
         for holds in ((True, False) if matrix_type and is_whole else (False,))
         if not (prefetches and overlays and is_async)

@@ -1,127 +1,83 @@
-"""The tilings that are worth trying on a GPU, in the order in which to try them."""
+"""The search's `Model` of a GPU."""
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterator
-from functools import lru_cache
+from dataclasses import replace
 
-from attnc.backends.gpu.lower.layout import Grid, log2, round_up
+from attnc.backends.gpu.stages import BACKENDS
+from attnc.backends.pipeline import Backend
 from attnc.backends.targets.gpu import Gpu
-from attnc.compiler.gpu_costs import Candidate, Estimate
-from attnc.errors import ScheduleError
-from attnc.ir.dtypes import BF16, F16, F32, DType
-from attnc.op.attention_op import FEW_ROWS, GROUP, AttentionOp
-from attnc.op.schedule import Schedule, Tiling
+from attnc.compiler.gpu_tilings import candidates
+from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
+from attnc.errors import UnsupportedError
+from attnc.ir.dtypes import F64
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Schedule
 
-_MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
-_MOST_SPLIT_ITEMS = 2**14  # they fill any card many times over, and each has a slot in a workspace
-_BLOCK_TILES = 32
-_LIFT = 2**15  # a weight is at most 1, and this is the largest power of two in f16
-_LARGEST_TILE = 128  # of rows, and of keys
-_FEWEST_THREADS, _MOST_THREADS = 64, 512
-_FEWEST_SOFTWARE_THREADS = 16  # a CPU has no latency to hide, only vectors to fill
-_COLUMNS_PER_REPEAT = 128  # scores are computed again for no narrower pieces, if that can be helped
+MEMORY = "shared memory"
 
 
-@lru_cache(maxsize=4)
+def backend(target: Gpu) -> Backend:
+    return BACKENDS[target.vendor]
+
+
+def capacity_bytes(target: Gpu) -> float:
+    return target.memory_limit_bytes
+
+
 def ranked(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
-    """The cheapest first, but those likely to spill last, in the order of how much."""
-    most_repeats = -(-max(op.value_dim, 1) // _COLUMNS_PER_REPEAT)
-
-    def rank(x: Candidate) -> tuple[int, bool, float]:
-        excess = round_up(max(0, x.registers - x.most_registers), 16)
-        return excess, x.tiling.value_tile * most_repeats < op.value_dim, x.cost
-
-    return sorted(_candidates(op, schedule, target), key=rank)
-
-
-def matrix_type_of(op: AttentionOp, target: Gpu) -> DType | None:
-    """Both narrow types hold every fp8 exactly. Anything wider is multiplied as f32."""
-    wide = {x.dtype for x in (op.q, op.k, op.v) if x.dtype.size_bytes > 1} or {F16}
-    if op.backward and wide == {F16} and target.flushes_factors:
-        return None  # gradients are often denormal, and have no bound by which to lift them
-    return wide.pop() if target.matrix and wide in ({F16}, {BF16}) else None
+    if op.sum_type is F64:
+        raise UnsupportedError(f"{target.name} has no f64 attention; use f32, or a CPU.")
+    if is_complete(schedule):
+        own = candidates(op, replace(schedule, key_splits=None), target)
+        if own[0].tiling.key_splits == schedule.key_splits:
+            return own
+    return candidates(op, schedule, target)
 
 
-def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Candidate]:
-    matrix_type = matrix_type_of(op, target)
-    least, few = 16 if matrix_type else 4, _few_rows(op)
-    heights = _powers(least, _LARGEST_TILE) if few is None else {few, min(few, least)}
-    widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles
-    heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
-    values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
-    splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if few else 1)
-    # On Vulkan, parts also keep a workgroup short enough for the watchdog.
-    may_join = splits > 1 and not schedule.key_splits and target.vendor != "vulkan"
-    is_forced = bool(schedule.query_tile or schedule.value_tile or schedule.subgroups)
-    for subgroups, rows in itertools.product(
-        _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
-    ):
-        down, across = subgroups[0], subgroups[1] * subgroups[2]
-        grid = Grid.of(target, (down, across), rows, matrix_type is not None)
-        if grid.down(rows).room >= 2 * max(rows, least) and down > 1 and not schedule.subgroups:
-            continue  # half the threads would have no row
-        fewest = min(max(least, grid.across(1, contracted=True).room), _LARGEST_TILE)
-        keys = [schedule.key_tile] if schedule.key_tile else _powers(fewest, _LARGEST_TILE)
-        for sizes in itertools.product([rows], keys, heads, values):
-            estimate = Estimate(op, grid, matrix_type, sizes, few)
-            if estimate.is_hopeless and not is_forced:
-                continue
-            yield from estimate.candidates(
-                Tiling(
-                    *sizes,
-                    key_splits=splits,
-                    shortest_split=1 if schedule.key_splits else _SHORTEST_SPLIT,
-                    most_items=_MOST_SPLIT_ITEMS if may_join else None,
-                    rows_across_lanes=True,
-                    subgroups=subgroups,
-                    trims=False,
-                    guards_values=False,
-                    lift=_LIFT if matrix_type is F16 and target.flushes_factors else 1,
-                    block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
-                    masks_first=True,  # a reduction is costly
-                    contracts_rows=False,  # a matrix instruction has no such form
-                    accumulates_d_q=False,  # that makes too few items to fill a card
-                    stores_along_keys=True,  # a lane holds a run of keys
-                    fused=schedule.fused is not False,
-                )
-            )
+def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
+    """Its estimate is taken to be as far off as that of the miss."""
+    most_bytes = miss.candidate.memory_bytes * limit_bytes / miss.lowering.arena_bytes
+    return candidate.memory_bytes > most_bytes
 
 
-def _few_rows(op: AttentionOp) -> int | None:
-    if op.regime == "many" or op.backward:
-        return None
-    return max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS
+def obstacle(candidate: Candidate, limit_bytes: int) -> str:
+    return "Shared memory" if candidate.memory_bytes > limit_bytes else "The chip's resources"
 
 
-def _powers(first: int, last: int) -> list[int]:
-    return [1 << n for n in range(log2(first), last.bit_length())]
+def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
+    tiling, lowering = chosen.candidate.tiling, chosen.lowering
+    tactics, target = lowering.tactics, lowering.target
+    if tactics.matrix_type and target.matrix:
+        yield f"Products use {target.matrix.name} on {tactics.matrix_type}, and sum in f32."
+    else:
+        yield "Products use plain multiply-adds in f32."
+    if not tiling.fused:
+        yield "Three kernels pass all the scores through global memory."
+    elif (across := tactics.subgroups[1]) > 1:
+        yield (
+            f"{across} subgroups share each row: they divide the keys for the scores, pass the "
+            "weights through shared memory, and divide value_dim for the result."
+        )
+    elif tactics.matrix_type:
+        yield "The weights go from one product to the next in registers."
+    if target.unrolls and not tactics.prefetches:
+        yield "K and V are not prefetched, to save registers and shared memory."
+    yield from notes_on_sizes(op, schedule, tiling)
+    if target.is_software:
+        yield 'The adapter is a software one. It runs on the CPU, where target "host" is faster.'
+    if lowering.spills:
+        yield f"Each thread spills {lowering.spills} registers. Smaller tiles would avoid that."
+    if lowering.spills is None and target.assembler:
+        yield (
+            "No ptxas of CUDA 12 or later was found, so registers are estimated. "
+            "nvidia-cuda-nvcc on PyPI has one."
+        )
+    if scalars := max((x.scalar_spills for x in lowering.usage), default=0):
+        yield f"{scalars} scalar registers are kept in lanes of vector registers, not in memory."
 
 
-def _pieces(given: int | None, size: int, least: int) -> list[int]:
-    """The whole, its halves, and the powers of two."""
-    size = max(size, 1)
-    if given:
-        return [min(given, size)]
-    halves = [round_up(-(-size // 2), 32)] if size > 2 * _COLUMNS_PER_REPEAT else []
-    powers = _powers(least if size <= 2 * _COLUMNS_PER_REPEAT else 2 * least, min(size, 512))
-    return sorted({size, *halves, *powers}, reverse=True)
-
-
-def _subgroups(schedule: Schedule, target: Gpu) -> list[tuple[int, int, int]]:
-    given, most = schedule.subgroups, target.most_threads // target.lanes
-    threads = _FEWEST_SOFTWARE_THREADS if target.is_software else _FEWEST_THREADS
-    fewest = max(1, threads // target.lanes)
-    counts = _powers(fewest, min(most, _MOST_THREADS // target.lanes))
-    if given is not None:
-        counts = [given if isinstance(given, int) else math.prod(given)]
-        if counts[0].bit_count() != 1 or counts[0] > most:
-            raise ScheduleError(
-                f"subgroups={given} makes {counts[0]:,} subgroups; on {target.name} a workgroup "
-                f"has a power of two of them, at most {most:,}."
-            )
-    if isinstance(given, tuple):
-        return [given]
-    return [(down, 1, count // down) for count in counts for down in _powers(1, count)]
+def more_sizes(op: AttentionOp, target: Gpu, largest: dict[str, int]) -> dict[str, set[int]]:
+    most = target.most_threads // target.lanes
+    return {"subgroups": {1 << n for n in range(most.bit_length())}}

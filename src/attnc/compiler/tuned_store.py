@@ -19,8 +19,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attnc.backends.targets.cpu import Cpu, host
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
+from attnc.backends.targets.cpu import host
 from attnc.compiler import user_files
 from attnc.errors import InputError, ScheduleError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp, Operand
@@ -57,9 +57,7 @@ def processor() -> str:
 class Slot:
     """Where the schedule for one request is, or would be."""
 
-    def __init__(
-        self, op: AttentionOp, fixed: Schedule, target: Cpu | Gpu, limit_bytes: int
-    ) -> None:
+    def __init__(self, op: AttentionOp, fixed: Schedule, target: Target, limit_bytes: int) -> None:
         self._fixed = _given(fixed)
         self._request = {
             "op": _kind_of(op),

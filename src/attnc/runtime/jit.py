@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 from attnc.backends import abi
 from attnc.backends.artifact import Artifact
 from attnc.backends.guards import exclusive
-from attnc.backends.llvm.machine_code import target_machine
+from attnc.backends.llvm.machine_code import cpu_machine
 from attnc.backends.targets.cpu import Cpu, host
 from attnc.errors import DeviceError
 
@@ -25,7 +25,7 @@ _serial = itertools.count()
 
 @cache
 def _linker() -> Any:
-    target_machine(host())  # this sets LLVM up
+    cpu_machine(host())  # this sets LLVM up
     # The older linker maps code and constants apart, and aborts if that is by more than 2 GiB.
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")
 

@@ -1,7 +1,8 @@
-"""From LLVM text to optimised text, assembly or an object file."""
+"""From LLVM text to assembly or an object file."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -10,41 +11,53 @@ from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu import PORTABLE, Cpu, host
 
 
+class Machine:
+    """LLVM for one processor. `passes` is all that is run on a module before code is made."""
+
+    def __init__(
+        self,
+        triple: str,
+        passes: Callable[[llvm.PassBuilder], llvm.ModulePassManager],
+        *settings: str | int,
+    ) -> None:
+        """`settings` are the model, its features, the level, and the relocation and code models."""
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        self._machine = llvm.Target.from_triple(triple).create_target_machine(*settings)
+        self._passes = passes
+
+    @exclusive
+    def object_code(self, text: str) -> bytes:
+        return bytes(self._machine.emit_object(self._optimised(text)))
+
+    @exclusive
+    def assembly(self, text: str) -> str:
+        return str(self._machine.emit_assembly(self._optimised(text)))
+
+    def _optimised(self, text: str) -> llvm.ModuleRef:
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.data_layout = str(self._machine.target_data)
+        module.verify()
+        # Lane IR is already unrolled and vectorized as it should be.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+        tuning.slp_vectorization = False
+        builder = llvm.create_pass_builder(self._machine, tuning)
+        self._passes(builder).run(module, builder)
+        return module
+
+
 @cache
-def target_machine(target: Cpu) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+@exclusive
+def cpu_machine(target: Cpu) -> Machine:
     flags = {f"+{feature}" for feature in target.features}
     if target.name not in PORTABLE and target.architecture == "x86_64":
         # A virtual machine may hide features that the model name implies.
         absent = set(llvm.get_host_cpu_features()) - target.features if host().features else ()
         flags.update(f"-{feature}" for feature in absent)
-    machines = llvm.Target.from_triple(target.triple)
-    features = ",".join(sorted(flags, reverse=True))
-    return machines.create_target_machine(target.model, features, 2, "pic", "small")
+    features, usual = ",".join(sorted(flags, reverse=True)), llvm.PassBuilder.getModulePassManager
+    return Machine(target.triple, usual, target.model, features, 2, "pic", "small")
 
 
-def _optimised(text: str, target: Cpu) -> llvm.ModuleRef:
-    machine = target_machine(target)
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.data_layout = str(machine.target_data)
-    module.verify()
-    # Lane IR is already unrolled and vectorized as it should be.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
-    tuning.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
-    return module
-
-
-@exclusive
 def object_code(text: str, target: Cpu) -> bytes:
-    code: bytes = target_machine(target).emit_object(_optimised(text, target))
-    return code
-
-
-@exclusive
-def assembly(text: str, target: Cpu) -> str:
-    listing: str = target_machine(target).emit_assembly(_optimised(text, target))
-    return listing
+    return cpu_machine(target).object_code(text)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from attnc.backends.targets.cpu import PORTABLE, Cpu, host, scalar
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import InputError
 
+Target: TypeAlias = Cpu | Gpu
 CPU_NAMES = ("host", "scalar", *PORTABLE)
 
 
-def find_target(name: object) -> Cpu | Gpu:
+def find_target(name: object) -> Target:
     name = name if isinstance(name, str) else repr(name)
     if name == "host":
         return host()

@@ -28,7 +28,19 @@ class Cpu:
     block_vectors: int
     cache_bytes: int = 512 << 10  # what one core can expect to have to itself
     memory_limit_bytes: int = 4 << 20
-    vendor: ClassVar[str] = "cpu"  # as for a GPU, it chooses the back end and the device
+
+    # What is asked of a target of any kind. `Gpu` explains these.
+    vendor: ClassVar[str] = "cpu"
+    has_arena: ClassVar = True
+    assembler: ClassVar = None
+    fast_memory: ClassVar = "scratch", "thread"
+    computes_f64: ClassVar = True
+    takes_threads: ClassVar = True
+    can_be_emulated: ClassVar = False
+
+    def lanes_in_words(self, dtype: DType) -> str:
+        lanes = self.lanes(dtype)
+        return f"{self.model}, {lanes} lane{'s' * (lanes > 1)} of {dtype}"
 
     def lanes(self, dtype: DType) -> int:
         return max(1, self.vector_bytes // dtype.size_bytes)

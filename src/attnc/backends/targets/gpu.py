@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+from attnc.ir.dtypes import DType
 
 Step: TypeAlias = tuple[int, int]  # in rows and columns
 
@@ -53,42 +55,27 @@ class Gpu:
     is_software: bool = False  # a CPU that plays a GPU
     # Eight lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
     wide_read_lanes: tuple[int, ...] = (1, 2, 4)
+    vector: int = 16  # the most elements of one access
+    copies_async: bool = False
+    gets_matrices: bool = False
+    # Whether the matrix instruction takes a denormal for zero: in f16, all below 6.1e-5.
+    flushes_factors: bool = False
+    is_ieee: bool = True  # whether there is f64, and arithmetic may meet infinity and NaN
+    # Whether accesses to tensors are written out one by one. A Vulkan driver compiles while the
+    # user waits, and unrolls a loop itself where that pays.
+    unrolls: bool = True
+    has_arena: bool = True  # whether shared buffers may overlap; WGSL has typed variables instead
+    has_watchdog: bool = False  # then keys stay in parts, which keep a workgroup short
+    llvm_features: str = ""
+    assembler: str | None = None  # a program that tells how many registers the code takes
 
-    @property
-    def vector(self) -> int:
-        """The most elements of one access."""
-        return 4 if self.vendor == "vulkan" else 16
+    fast_memory: ClassVar = "shared", "workgroup"  # its name, and who has it
+    computes_f64: ClassVar = False
+    takes_threads: ClassVar = False  # whether the process's thread count matters
+    can_be_emulated: ClassVar = True
 
-    @property
-    def copies_async(self) -> bool:
-        return self.vendor == "nvidia"
-
-    @property
-    def gets_matrices(self) -> bool:
-        return self.vendor == "nvidia"
-
-    @property
-    def flushes_factors(self) -> bool:
-        """Whether the matrix instruction takes a denormal for zero: in f16, all below 6.1e-5."""
-        return self.name == "gfx90a"
-
-    @property
-    def is_ieee(self) -> bool:
-        """Whether there is f64, and arithmetic may meet infinity and NaN."""
-        return self.vendor != "vulkan"
-
-    @property
-    def unrolls(self) -> bool:
-        """Whether accesses to tensors are written out one by one.
-
-        A Vulkan driver compiles while the user waits, and unrolls a loop itself where that pays.
-        """
-        return self.vendor != "vulkan"
-
-    @property
-    def has_arena(self) -> bool:
-        """Whether shared buffers may overlap. WGSL has typed variables instead."""
-        return self.vendor != "vulkan"
+    def lanes_in_words(self, dtype: DType) -> str:
+        return f"subgroups of {self.lanes} lanes" if self.lanes > 1 else "no subgroups"
 
 
 def _rows(*steps: int) -> tuple[Step, ...]:
@@ -132,11 +119,26 @@ MMA_SYNC = Matrix(
 
 _CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
-_AMPERE = Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC, converts_bf16=True)
+_AMPERE = replace(
+    Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC, converts_bf16=True),
+    copies_async=True,
+    gets_matrices=True,
+    llvm_features="+ptx80",
+    assembler="ptxas",
+)
+# What WebGPU promises of every adapter. A real one's own limits replace these.
+_WEBGPU = replace(
+    Gpu("vulkan", "vulkan", 1, 16_384, 256, 65_536, most_threads=256, converts_f16=False),
+    vector=4,
+    is_ieee=False,
+    unrolls=False,
+    has_arena=False,
+    has_watchdog=True,
+)
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        replace(_CDNA, name="gfx90a"),
+        replace(_CDNA, name="gfx90a", flushes_factors=True),
         _CDNA,
         replace(
             _CDNA, name="gfx950", memory_limit_bytes=163_840, matrix=MFMA_WIDE, converts_bf16=True
@@ -147,7 +149,6 @@ GPUS = {
         replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376),
         replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376),
         replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448),
-        # What WebGPU promises of every adapter. A real one's own limits replace these.
-        Gpu("vulkan", "vulkan", 1, 16_384, 256, 65_536, most_threads=256, converts_f16=False),
+        _WEBGPU,
     )
 }

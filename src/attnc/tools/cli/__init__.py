@@ -6,14 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from attnc.errors import Error
+from attnc.tools.cli.commands import app
+from attnc.tools.cli.iree_flags import translated
+from attnc.tools.cli.terminal import tell
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 if a result did not match, and 2 for bad input or no device."""
-    from attnc.tools.cli.commands import app
-    from attnc.tools.cli.iree_flags import translated
-    from attnc.tools.cli.terminal import tell
-
     try:
         app(translated(sys.argv[1:] if arguments is None else arguments), prog_name="attnc")
     except Error as error:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from attnc.backends.targets import Target
 from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
 from attnc.calls.call import Call
 from attnc.calls.description import as_torch
 from attnc.calls.kernel import Kernel
@@ -18,6 +18,7 @@ from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.ir.dtypes import Array
 from attnc.runtime import devices
 from attnc.runtime.cores import thread_limit
+from attnc.runtime.devices.cards import card_for
 from attnc.tools.cli.explain import headline
 from attnc.tools.cli.terminal import duration, show, show_table
 from attnc.tools.timing import alternate, speedup
@@ -37,7 +38,7 @@ def measure(kernel: Kernel, inputs: Sequence[Array], against: str | None) -> dic
         samples = alternate({"attnc": ours, **peers}, _ROUNDS, _SETTLING_SECONDS if against else 0)
     record = {key: kernel.report[key] for key in ("name", "target", "schedule")}
     record["device"] = devices.device_name(target)
-    record["threads"] = thread_limit() if isinstance(target, Cpu) else None
+    record["threads"] = thread_limit() if target.takes_threads else None
     record |= {"sizes": call.sizes, **_figures(call, samples["attnc"])}
     if against:
         record["torch"] = _figures(call, samples["torch"])
@@ -135,7 +136,7 @@ def _torch() -> Any:
     return torch
 
 
-def _torch_device(target: Cpu | Gpu) -> str:
+def _torch_device(target: Target) -> str:
     """The processor that runs `target`, since a ratio between two processors says nothing."""
     if isinstance(target, Cpu):
         return "cpu"
@@ -146,8 +147,6 @@ def _torch_device(target: Cpu | Gpu) -> str:
             f"torch {torch.__version__} cannot run on {devices.device_name(target)} as "
             f"{target.name} does; leave out --against."
         )
-    from attnc.runtime.devices.cards import card_for
-
     return f"cuda:{card_for(target).place.number}"
 
 

@@ -16,6 +16,7 @@ import typer
 
 from attnc import __version__
 from attnc.calls.kernel import Kernel
+from attnc.calls.saved.folder import folders_for, write
 from attnc.errors import InputError
 from attnc.runtime.arrays.view import element_type
 from attnc.runtime.jit import loaded
@@ -203,8 +204,6 @@ def compile(
     ],
 ) -> None:
     """Save each op as a manifest beside its code: .o and .h, .hsaco, .ptx or .wgsl."""
-    from attnc.calls.saved.folder import folders_for, write
-
     if output.lower().endswith(".vmfb") or output in ("", "-"):
         raise InputError(
             f"-o is {output!r}, but attnc writes no .vmfb. It writes a folder with the code "

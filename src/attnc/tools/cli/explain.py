@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.launch_plan import LaunchPlan
+from attnc.backends.targets import Target
 from attnc.calls.description import Description
 from attnc.calls.kernel import Kernel
 from attnc.calls.type_names import spelled
+from attnc.compiler.file_schedule import is_meant_for
 from attnc.compiler.search import ranking
 from attnc.errors import InputError
-from attnc.ir.dtypes import DType
 from attnc.tools.cli.terminal import show, show_table
 
 _ROLES = {
@@ -50,14 +50,13 @@ def stage_text(kernel: Kernel, stage: str) -> str:
             f"There is no stage {stage!r} for {lowering.target.name}; "
             f"choose one of {', '.join(lowering.stages)}."
         )
-    text: str = lowering.text(stage)
-    return text
+    return lowering.text(stage)
 
 
 def show_page(kernel: Kernel) -> None:
     described, report, target = kernel._description, kernel.report, kernel._compiled.target
     show(headline(kernel), "bold")
-    show(_machine(target, described.op.sum_type))
+    show(target.lanes_in_words(described.op.sum_type))
     _heading("Axes")
     show_table(_axes(described), ["role", "axes", "size", ""], right=[2])
     _heading("Operands")
@@ -75,28 +74,19 @@ def show_page(kernel: Kernel) -> None:
         headings = ["query_tile", "key_tile", "head_tile", "value_tile", "time", ""]
         show_table(_rivals(kernel), headings, right=range(5))
     used, limit = report["memory_bytes"], report["memory_limit_bytes"]
-    kind, owner = ("Shared", "workgroup") if isinstance(target, Gpu) else ("Scratch", "thread")
-    _heading(f"{kind} memory: {used:,} of {limit:,} bytes per {owner} ({used / limit:.1%})")
+    kind, owner = target.fast_memory
+    _heading(f"{kind.title()} memory: {used:,} of {limit:,} bytes per {owner} ({used / limit:.1%})")
     headings = ["kernel", "buffer", "type", "shape", "offset", "bytes"]
     show_table(_buffers(report["buffers"]), headings, right=[4, 5])
-    if not isinstance(target, Gpu) or target.has_arena:
+    if target.has_arena:
         show("  Buffers that are never alive together may share an offset.")
-    if isinstance(target, Gpu):
-        _show_launch(kernel, target)
+    if plan := kernel._compiled.plan:
+        _show_launch(report, plan, target)
     _heading("Notes")
     show_table(("-", note) for note in report["notes"])
 
 
-def _machine(target: Cpu | Gpu, sum_type: DType) -> str:
-    if isinstance(target, Gpu):
-        return f"subgroups of {target.lanes} lanes" if target.lanes > 1 else "no subgroups"
-    lanes = target.lanes(sum_type)
-    return f"{target.model}, {lanes} lane{'s' * (lanes > 1)} of {sum_type}"
-
-
-def _show_launch(kernel: Kernel, target: Gpu) -> None:
-    report, plan = kernel.report, kernel._compiled.plan
-    assert plan
+def _show_launch(report: dict[str, Any], plan: LaunchPlan, target: Target) -> None:
     if report["registers"] is None:
         _heading("Registers: unknown until the driver assembles the code")
     else:
@@ -140,12 +130,12 @@ def _operands(described: Description) -> Iterator[list[str]]:
 
 def _schedule(kernel: Kernel) -> Iterator[list[object]]:
     request, advice = kernel._request, kernel._description.advice
-    on_gpu = isinstance(kernel._compiled.target, Gpu)
+    advice = advice if advice and is_meant_for(advice, kernel._compiled.target) else None
     for name, meaning in _FIELDS.items():
         if (value := kernel.report["schedule"][name]) is None:
             continue
         asked = getattr(request.schedule, name) if request else None
-        from_file = advice and advice.for_gpu == on_gpu and getattr(advice.schedule, name) == asked
+        from_file = advice and getattr(advice.schedule, name) == asked
         chooser = "tuning" if kernel.report.get("tuned") else "the search"
         origin = chooser if asked is None else "the file" if from_file else "--schedule"
         text = value if isinstance(value, int) else "x".join(map(str, value))

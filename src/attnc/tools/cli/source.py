@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from attnc.backends.targets import find_target
-from attnc.backends.targets.gpu import Gpu
 from attnc.calls import kernel
 from attnc.calls.description import Description, stand_in
 from attnc.calls.kernel import Kernel
+from attnc.calls.saved.folder import files_in, folders_in, read
 from attnc.errors import DeviceError, InputError
 from attnc.frontends.mlir import read_bytes
+from attnc.frontends.mlir.reader import find_sites
 from attnc.ir.dtypes import Array
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.schedule import Schedule
@@ -67,7 +68,7 @@ class Job:
         try:
             devices.check_runs_here(target)
         except DeviceError as error:
-            if not isinstance(target, Gpu):
+            if not target.can_be_emulated:
                 raise
             reason = str(error).replace("compile with emulate=True", "use `attnc run --emulate`")
             raise DeviceError(f"Code for {target.name} cannot run here. {reason}") from None
@@ -122,8 +123,6 @@ def jobs(settings: Settings) -> list[Job]:
 
 
 def _from_mlir(settings: Settings) -> list[Description]:
-    from attnc.frontends.mlir.reader import find_sites
-
     if settings.source == "-":
         sites = find_sites("<stdin>", sys.stdin.buffer.read() if sys.stdin else b"")
     else:
@@ -136,8 +135,6 @@ def saved_files(source: str) -> list[str]:
     """Those of the kernels in SOURCE, if it is a folder."""
     if not os.path.isdir(source):  # noqa: PTH112
         return []
-    from attnc.calls.saved.folder import files_in, folders_in
-
     try:
         return [str(path) for folder in folders_in(Path(source)) for path in files_in(folder)]
     except OSError:  # loading it will say why
@@ -145,8 +142,6 @@ def saved_files(source: str) -> list[str]:
 
 
 def _from_saved(settings: Settings) -> list[Job]:
-    from attnc.calls.saved.folder import folders_in, read
-
     folder, found = Path(settings.source), []
     saved = [read(each) for each in folders_in(folder)]
     for position in _chosen(settings, [described.name for described, _ in saved]):

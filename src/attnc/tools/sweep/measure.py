@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc import __version__
-from attnc.backends.targets.cpu import Cpu
 from attnc.calls.description import Description, stand_in
 from attnc.calls.kernel import Kernel, compile, describe
 from attnc.errors import DeviceError, ScheduleError
@@ -35,7 +34,7 @@ def setting_of(study: Study) -> tuple[Setting, str]:
         attnc=__version__,
         target=study.target,
         device=device,
-        threads=thread_limit() if device and isinstance(target, Cpu) else None,
+        threads=thread_limit() if device and target.takes_threads else None,
         type=study.dtype.name,
         heads=study.heads,
         causal=study.causal,

@@ -21,6 +21,9 @@ from typing import Any, NamedTuple
 from attnc.errors import InputError
 from attnc.tools.sweep.grid import Problem, Variant
 
+if sys.platform != "win32":
+    import fcntl
+
 FORMAT_VERSION = 1
 FILE_NAME = "results.csv"
 
@@ -85,8 +88,6 @@ def claimed(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             if sys.platform != "win32":
-                import fcntl
-
                 folder.mkdir(parents=True, exist_ok=True)
                 file = stack.enter_context((folder / FILE_NAME).open("ab"))
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from attnc.backends.targets.gpu import Gpu
 from attnc.calls.description import Description, laid_out
 from attnc.calls.kernel import Kernel
 from attnc.tools.checking import Verdict, against_reference, sampled_reference
@@ -36,7 +35,7 @@ class Bench:
     def seconds(self, kernel: Kernel) -> float:
         """One sample of a call's time. Operands stay on a device only while it is taken."""
         with kernel._timed(*self._inputs, **self._options()) as run:
-            if isinstance(kernel._compiled.target, Gpu):
+            if kernel._compiled.plan:
                 run()  # a driver may put off its copying and compiling until now
             started = time.perf_counter()
             run()

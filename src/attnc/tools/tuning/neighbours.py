@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
 from attnc.calls.description import Description
-from attnc.compiler.search import ranking
+from attnc.compiler.search import model_of, ranking
 from attnc.op.schedule import Schedule
 
 _TILES = ("query_tile", "key_tile", "head_tile", "value_tile")
@@ -22,7 +21,7 @@ _KEY_SPLITS = (1, 2, 4, 8, 16, 32, 64)
 class Neighbours:
     """Each open field has a ladder of values: the compiler's own, and some past its largest."""
 
-    def __init__(self, described: Description, fixed: Schedule, target: Cpu | Gpu) -> None:
+    def __init__(self, described: Description, fixed: Schedule, target: Target) -> None:
         op = described.op
         self._lengths = {
             name: math.prod(described.sizes[axis] for axis in role)
@@ -30,16 +29,11 @@ class Neighbours:
         }
         self._fixed, self._costs = fixed, ranking(op, fixed, target)
         ladders = {name: {sizes[n] for sizes in self._costs} for n, name in enumerate(_TILES)}
+        largest = {name: max(ladder) for name, ladder in ladders.items()}
         # A taller tile of rows is another kind of kernel: it never shrinks, and lies across lanes.
-        self._tallest = max(ladders["query_tile"])
-        if isinstance(target, Gpu):
-            most = target.most_threads // target.lanes
-            ladders["subgroups"] = {1 << n for n in range(most.bit_length())}
-        elif op.regime == "few":
-            ladders["query_tile"].add(2 * self._tallest)
-        elif op.regime == "many":
-            for name in ("query_tile", "key_tile"):
-                ladders[name] |= {max(ladders[name]) * 4 // 3, max(ladders[name]) * 2}
+        self._tallest = largest["query_tile"]
+        for name, sizes in model_of(target).more_sizes(op, target, largest).items():
+            ladders[name] = ladders.get(name, set()) | sizes
         # The right number of parts hangs on the lengths, and a wrong one can cost many times over.
         if set(op.roles.key) <= set(op.static_sizes):
             ladders["key_splits"] = set(_KEY_SPLITS)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from attnc import __version__
 from attnc.calls import api
 from attnc.calls.kernel import Kernel
 from attnc.calls.options import real
@@ -23,8 +24,6 @@ def tune_like(
     kernel: Kernel, budget: float, watch: Callable[[Trial], object] = lambda _: None
 ) -> tuple[Outcome, Path]:
     """Tune the request that gave `kernel`. The path is where the winner was stored."""
-    from attnc import __version__
-
     started, described, request = time.perf_counter(), kernel._description, kernel._request
     if request is None:
         raise InputError("A saved kernel holds only machine code; tune its source instead.")

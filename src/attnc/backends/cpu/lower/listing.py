@@ -1,11 +1,9 @@
-"""Placed and planned kernels as text. Values have the names that printed tile IR gives them."""
+"""Placed kernels as text. Values have the names that printed tile IR gives them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from attnc.backends.cpu.lower.plan import Plan
 from attnc.backends.cpu.lower.steps import Control, Nest, Sink, Step
 from attnc.ir.nodes import Program
 from attnc.ir.printer import Printer
@@ -47,23 +45,3 @@ def _sink(printer: Printer, sink: Sink) -> str:
         return f"{printer.names(sink.op.results)} = {sink.op.attrs['how']}({value})"
     is_copy = sink.into and sink.into.tile is not sink.value
     return f"{printer.name(sink.into.tile)} = {value}" if sink.into and is_copy else value
-
-
-def buffer_table(program: Program, plans: Sequence[Plan]) -> list[dict[str, Any]]:
-    return [
-        {
-            "kernel": kernel.name,
-            "name": slot.name,
-            "type": slot.buffer.tile.dtype.name,
-            "shape": {axis.name: axis.size for axis in slot.buffer.order},
-            "offset_bytes": slot.offset_bytes,
-            "size_bytes": slot.size_bytes,
-        }
-        for kernel, plan in zip(program.kernels, plans, strict=True)
-        for slot in dict.fromkeys(plan.slots.values())
-    ]
-
-
-def print_buffers(table: Sequence[dict[str, Any]]) -> str:
-    row = "{kernel:8} at {offset_bytes:>9,} {size_bytes:>9,} bytes  {name}: {type} {shape}\n"
-    return "".join(row.format(**buffer) for buffer in table)

@@ -1,9 +1,7 @@
 """Pack a kernel's buffers into one arena, by lifetime.
 
 Two buffers clash if one is written while the other is still to be read. Buffers that a copy
-joins, or where a nest can overwrite its own source, become one if they do not clash. The rest
-are laid out first-fit, largest first. `arena_bytes` is the one memory figure: the search tests
-it, the runtime allocates it and the report prints it.
+joins, or where a nest can overwrite its own source, become one if they do not clash.
 """
 
 from __future__ import annotations
@@ -11,8 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from attnc.backends.arena import pack
 from attnc.backends.cpu.lower.steps import Buffer, Control, Nest, Step, nests_in
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES
 from attnc.ir.nodes import Axis
@@ -45,10 +44,7 @@ class Slot:
     panel: Panel | None
 
 
-@dataclass(frozen=True)
-class Plan:
-    slots: dict[Buffer, Slot]
-    arena_bytes: int
+Plan: TypeAlias = dict[Buffer, Slot]
 
 
 def plan(steps: Sequence[Step]) -> Plan:
@@ -62,17 +58,17 @@ def plan(steps: Sequence[Step]) -> Plan:
         group: _shape(group[0], room, max(widest[buffer] for buffer in group))
         for group in dict.fromkeys(groups.values())
     }
-    slots: dict[Buffer, Slot] = {}
-    for group, shape in sorted(shapes.items(), key=lambda item: -item[1].size_bytes):
-        rivals = {x for own in group for x in liveness.clashes[own] | liveness.touches[own]}
-        offset = 0
-        for slot in sorted((slots[x] for x in rivals if x in slots), key=lambda s: s.offset_bytes):
-            if slot.offset_bytes < offset + shape.size_bytes:
-                offset = max(offset, slot.offset_bytes + slot.size_bytes)
+    rivals = {
+        group: {x for own in group for x in liveness.clashes[own] | liveness.touches[own]}
+        for group in shapes
+    }
+    sizes_bytes = {group: shape.size_bytes for group, shape in shapes.items()}
+    slots: Plan = {}
+    for group, offset in pack(sizes_bytes, lambda a, b: not rivals[a].isdisjoint(b)).items():
         labels = dict.fromkeys(filter(None, (buffer.tile.label for buffer in group)))
-        slot = Slot("/".join(labels) or "temporary", group[0], offset, *shape)
+        slot = Slot("/".join(labels) or "temporary", group[0], offset, *shapes[group])
         slots |= dict.fromkeys(group, slot)
-    return Plan(slots, max((s.offset_bytes + s.size_bytes for s in slots.values()), default=0))
+    return slots
 
 
 class _Liveness:

@@ -31,7 +31,7 @@ def vectorize(
         _steps(context, program.prelude.ops)
         workspace_bytes = _lay_out(context, program.workspaces)
         for kernel, steps, plan in zip(program.kernels, placed, plans, strict=True):
-            context.slots = plan.slots
+            context.slots = plan
             body = functools.partial(_block, context, kernel.body, steps)
             builder.kernel(kernel.name, context.scalars[kernel.items], body)
         return builder.finish("lane", [workspace_bytes])

@@ -39,6 +39,7 @@ _ZEROS = "@zeros = internal addrspace(1) constant [16 x i8] zeroinitializer, ali
 
 class AmdWriter(GpuWriter):
     triple = "amdgcn-amd-amdhsa"
+    models = "pic", "small"
     convention = "amdgpu_kernel"
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     workgroup_intrinsic = "llvm.amdgcn.workgroup.id.x"

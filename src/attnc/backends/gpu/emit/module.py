@@ -5,10 +5,16 @@ LLVM ends the process when it meets what a chip cannot do, so that is all refuse
 
 from __future__ import annotations
 
+from functools import cache
+
+import llvmlite.binding as llvm
+
 from attnc.backends import abi
 from attnc.backends.gpu.emit.amd_writer import AmdWriter
 from attnc.backends.gpu.emit.nvidia_writer import NvidiaWriter
 from attnc.backends.gpu.emit.writer import GpuWriter, size_bytes
+from attnc.backends.guards import exclusive
+from attnc.backends.llvm.machine_code import Machine
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.ir.dtypes import BF16, F16, F32
@@ -31,6 +37,23 @@ def gpu_module(program: Program, target: Gpu) -> str:
     writer, declarations = WRITERS[target.vendor], dict[str, None]()
     functions = [writer(declarations, program, each, target).function() for each in program.kernels]
     return "\n\n".join([f'target triple = "{writer.triple}"', *functions, *declarations]) + "\n"
+
+
+@cache
+@exclusive
+def gpu_machine(target: Gpu) -> Machine:
+    writer = WRITERS[target.vendor]
+    for option in writer.llvm_options:
+        llvm.set_option("attnc", option)
+    return Machine(writer.triple, _passes, target.name, target.llvm_features, 3, *writer.models)
+
+
+def _passes(_: llvm.PassBuilder) -> llvm.ModulePassManager:
+    """Only these, since whatever more left a loop would take a register."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def _check(kernel: Kernel, chip: Gpu) -> None:

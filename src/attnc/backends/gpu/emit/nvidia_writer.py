@@ -17,6 +17,8 @@ def _record(element: str, count: int) -> str:
 
 class NvidiaWriter(GpuWriter):
     triple = "nvptx64-nvidia-cuda"
+    models = "default", "default"
+    llvm_options = ("-nvptx-short-ptr",)  # shared addresses in 32 bits
     convention = "ptx_kernel"
     thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
     workgroup_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"

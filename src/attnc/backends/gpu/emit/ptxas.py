@@ -5,15 +5,13 @@ The driver assembles PTX for itself, so nothing that is made here is kept.
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
 import subprocess
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
+from attnc.backends.toolkits import programs
 from attnc.errors import DeviceError
 
 Counts = tuple[int | None, int | None]
@@ -25,13 +23,7 @@ _REPORT = re.compile(
 
 
 def find() -> str | None:
-    """On PATH, in a toolkit that the environment names, or in the wheel `nvidia-cuda-nvcc`."""
-    toolkits = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    folders = [*map(Path, os.get_exec_path()), *(Path(home, "bin") for home in toolkits if home)]
-    for packages in sys.path:
-        folders += sorted(Path(packages, "nvidia").glob("cu*/bin"))
-    programs = (shutil.which("ptxas", path=folder) for folder in folders)
-    return next((x for x in programs if x and _reads_our_ptx(x)), None)
+    return next(filter(_reads_our_ptx, programs("ptxas")), None)
 
 
 @cache

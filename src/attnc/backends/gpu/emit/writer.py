@@ -34,6 +34,8 @@ class GpuWriter(FunctionWriter):
     """The operation `x` of `ir/gpu_ops.py` is written by the method `write_x`."""
 
     triple: ClassVar[str]
+    models: ClassVar[tuple[str, str]]  # LLVM's, of relocation and of code
+    llvm_options: ClassVar[tuple[str, ...]] = ()
     convention: ClassVar[str]
     thread_intrinsic: ClassVar[str]
     workgroup_intrinsic: ClassVar[str]

@@ -38,12 +38,11 @@ class Tactics:
     prefetches: bool = True
     holds: bool = True  # whether an operand that a loop reuses is kept in registers
     overlays: bool = False  # whether buffers of one loop may share memory, at the cost of barriers
+    # In kernels with products, how many lie along the major axis, and along the others.
+    subgroups: tuple[int, int] = (1, 1)
 
 
-def distribute(
-    program: Program, target: Gpu, subgroups: tuple[int, int], tactics: Tactics
-) -> Program:
-    """In kernels with products, `subgroups` lie along the major axis and along the others."""
+def distribute(program: Program, target: Gpu, tactics: Tactics) -> Program:
     with building(hoists=False) as builder:
         tensors = {tensor.name: builder.declare(tensor) for tensor in program.tensors}
         for name, dtype in program.scalars.items():
@@ -54,7 +53,7 @@ def distribute(
             tensors[tensor.name] = builder.declare(replace(tensor, shape=shape))
         shelves = Shelves(target)
         for kernel in program.kernels:
-            work = _Kernel(kernel, target, subgroups, tactics, shelves)
+            work = _Kernel(kernel, target, tactics, shelves)
             body = functools.partial(work.run, prelude, program.prelude)
             builder.kernel(
                 kernel.name, prelude.scalar(kernel.items), body, work.layout.grid.threads
@@ -76,19 +75,13 @@ def _grid_without_products(target: Gpu, uses: Uses) -> Grid:
 
 
 class _Kernel:
-    def __init__(
-        self,
-        kernel: Kernel,
-        target: Gpu,
-        subgroups: tuple[int, int],
-        tactics: Tactics,
-        shelves: Shelves,
-    ) -> None:
+    def __init__(self, kernel: Kernel, target: Gpu, tactics: Tactics, shelves: Shelves) -> None:
         self._body, self._tactics, self._shelves = kernel.body, tactics, shelves
         self._uses = uses = Uses(kernel.body)
         grid = _grid_without_products(target, uses)
         if uses.contracted:
-            grid = Grid.of(target, subgroups, uses.major[0].size, tactics.matrix_type is not None)
+            has_matrices = tactics.matrix_type is not None
+            grid = Grid.of(target, tactics.subgroups, uses.major[0].size, has_matrices)
         self.layout = Layout(grid, uses.major, uses.contracted)
         self._products: dict[Op, Product] = {}  # by the operation at which each is computed
         self._find_products(kernel.body, in_loop=False)

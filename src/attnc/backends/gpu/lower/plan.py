@@ -1,35 +1,31 @@
-"""Give each shared buffer of a kernel its place, by lifetime.
-
-`Kernel.shared_bytes` is then the one memory figure: the search tests it, the code declares it and
-the report prints it.
-"""
+"""Give each shared buffer of a kernel its place, by lifetime."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from attnc.backends.arena import pack
 from attnc.backends.targets.gpu import Gpu
 from attnc.ir.nodes import Block, Kernel, Op, Shared
 
 
 def plan(kernel: Kernel, target: Gpu, overlays: bool) -> Kernel:
-    """First fit, largest first. Unless it `overlays`, a buffer lives as long as its loop."""
+    """Unless it `overlays`, a buffer lives as long as its loop."""
     lives = _lifetimes(kernel.body, overlays)
+
+    def clash(a: Shared, b: Shared) -> bool:
+        return lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]
+
+    if target.has_arena:
+        return replace(kernel, offsets_bytes=pack({x: x.size_bytes for x in lives}, clash))
     offsets: dict[Shared, int] = {}
     for buffer in sorted(lives, key=lambda x: -x.size_bytes):
-        first, last = lives[buffer]
-        rivals = [x for x in offsets if lives[x][0] <= last and first <= lives[x][1]]
-        offset = 0
-        if target.has_arena:
-            for rival in sorted(rivals, key=offsets.__getitem__):
-                if offsets[rival] < offset + buffer.size_bytes:
-                    offset = max(offset, offsets[rival] + rival.size_bytes)
-        else:  # a variable can only pass whole to a buffer of its type
-            taken = {offsets[rival] for rival in rivals}
-            free = (at for x, at in offsets.items() if x.dtype is buffer.dtype and at not in taken)
-            offset = next(free, max((at + x.size_bytes for x, at in offsets.items()), default=0))
-        offsets[buffer] = offset
+        # A variable can only pass whole to a buffer of its type.
+        taken = {at for x, at in offsets.items() if clash(x, buffer)}
+        free = (at for x, at in offsets.items() if x.dtype is buffer.dtype and at not in taken)
+        end = max((at + x.size_bytes for x, at in offsets.items()), default=0)
+        offsets[buffer] = next(free, end)
     return replace(kernel, offsets_bytes=offsets)
 
 

@@ -1,4 +1,4 @@
-"""The tilings that are worth trying for the backward pass on a CPU, best first.
+"""The tilings that are worth trying for the backward pass on a CPU, and what each costs.
 
 An item owns `query_tile` keys, which lie across the lanes, and rows stream past `key_tile` at a
 time. Nothing here depends on a batch size or a thread count.
@@ -18,7 +18,7 @@ from attnc.op.schedule import Schedule, Tiling
 _TYPICAL_VISIBLE_ROWS = 512  # of a key, where some are hidden
 
 
-def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
+def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
     if schedule.fused is False or schedule.key_splits not in (None, 1):
         raise ScheduleError(
             f"The backward pass cannot follow {schedule}; leave fused and key_splits as None."
@@ -34,8 +34,7 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
         [min(schedule.head_tile, widest)] if schedule.head_tile else pieces,
         [min(schedule.value_tile, widest)] if schedule.value_tile else pieces,
     )
-    tilings = [Tiling(*each, rows_across_lanes=True, stage_keys=True) for each in sizes]
-    return sorted(tilings, key=lambda tiling: cost(op, tiling, target))
+    return [Tiling(*each, rows_across_lanes=True, stage_keys=True) for each in sizes]
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:

@@ -1,0 +1,115 @@
+"""The tilings that are worth trying for the forward pass on a CPU, and what each costs.
+
+Nothing here depends on a batch size or a thread count, so neither can change a result's bits.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from attnc.backends.targets.cpu import Cpu
+from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
+from attnc.op.schedule import Schedule, Tiling
+
+_MOST_SPLITS = 64
+_SHORTEST_SPLIT = 2048
+_REREAD_TILE_BYTES = 16 << 10
+_STREAMED_TILES_IN_CACHE = 12
+_COMPACT_BYTES = 512
+_TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
+_MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
+
+
+def _halvings(size: int) -> list[int]:
+    """`size`, then the powers of two below it."""
+    return [size, *(1 << n for n in range((size - 1).bit_length() - 1, -1, -1))]
+
+
+def _pieces(given: int | None, size: int) -> list[int]:
+    size = max(size, 1)
+    return [min(given, size)] if given else [x for x in _halvings(size) if x >= min(size, 8)]
+
+
+def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling]:
+    panel, many = target.panel(op.sum_type), op.regime == "many"
+    if many:
+        tall = {panel * math.ceil(rows / panel) for rows in (192, 128, 96, 64, 48, 32)}
+        rows = sorted({*tall, *_halvings(panel)})
+        keys = [target.block_rows * blocks for blocks in (16, 12, 8, 4, 2, 1)] + [1]
+    else:
+        rows = _halvings(max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS)
+        keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]
+    splits = schedule.key_splits or (1 if many else _MOST_SPLITS)
+    shortest_split = 1 if schedule.key_splits else _SHORTEST_SPLIT
+    for row, key, head, value in itertools.product(
+        [schedule.query_tile] if schedule.query_tile else rows,
+        [schedule.key_tile] if schedule.key_tile else keys,
+        _pieces(schedule.head_tile, op.head_dim),
+        _pieces(schedule.value_tile, op.value_dim),
+    ):
+        across = row > FEW_ROWS or (many and row >= target.lanes(op.sum_type))
+        shrinks = across and splits == 1 and schedule.query_tile is None and row > panel
+        row_step = panel if shrinks else None
+        tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
+        tiling = replace(tiling, fused=schedule.fused is not False)
+        if across:
+            yield _staged(op, tiling)
+        yield tiling if across else replace(tiling, cached_bytes=target.cache_bytes)
+
+
+def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
+    """V is read by columns, and at many strides a column falls into a few sets of L1.
+
+    Copying it costs a tall tile little. Under a mask or a mod tiles are short, and it is worth
+    a second version of the product to avoid the copy when the stride allows.
+    """
+    may_avoid = op.hides_by_row and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
+    return replace(
+        tiling,
+        stage_keys=PAGE in op.indirect,
+        stage_values=True,
+        compact_bytes=_COMPACT_BYTES if may_avoid else None,
+    )
+
+
+def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
+    """Roughly the time per score, in units of one multiply-add."""
+    rows, keys, dims, columns = tiling.sizes
+    head_dim, value_dim = max(op.head_dim, 1), max(op.value_dim, 1)
+    repeats = math.ceil(value_dim / columns)
+    per_key = repeats * head_dim + value_dim
+    time = per_key + 16.0 * repeats  # two products, and the softmax
+    time += 6 * repeats * head_dim / dims + 6 * value_dim / keys  # the ends of register blocks
+    time += 400 * repeats * target.lanes(op.sum_type) / (rows * keys)  # the start of a tile
+    if dims < head_dim:
+        time += 16 * repeats * head_dim / keys  # Q is loaded again
+    if not tiling.rows_across_lanes:
+        time += 16 * per_key / rows
+        # Several rows read a tile several times, so it should stay in L1. One row reads it once.
+        room = _REREAD_TILE_BYTES if rows > 1 else target.cache_bytes // _STREAMED_TILES_IN_CACHE
+        time *= 1 + sum(
+            _streaming(op, *x, keys, room) for x in ((op.k, head_dim), (op.v, value_dim))
+        )
+        return 2 * time if op.regime == "many" else time
+    time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
+    time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
+    if op.hides_by_row:
+        # A tile works on every key that any of its rows sees.
+        seen = _MANY_VISIBLE_KEYS if tiling.row_step else _TYPICAL_VISIBLE_KEYS
+        time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / seen
+    elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
+    return time * (1 + 0.005 * elements * op.sum_type.size_bytes / target.cache_bytes)
+
+
+def _streaming(
+    op: AttentionOp, operand: Operand, columns: int, keys: int, room_bytes: int
+) -> float:
+    """The share of time lost in reading `operand` from memory, `keys` at a time."""
+    run_bytes = keys * operand.dtype.size_bytes
+    contiguous = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
+    if not {*op.roles.key, SLOT}.isdisjoint(contiguous):
+        return 400 / run_bytes  # memory is read fastest in long runs
+    return 0.1 * math.log2(max(1, run_bytes * columns / room_bytes))
