@@ -15,6 +15,7 @@ from support.command_line import cli as cli
 from support.mlir import assert_close, fixture, function, scores, weighted
 
 from attnc.calls.plan import Ready
+from attnc.tools.checking import against_reference
 
 SHAPE = "2x5x4xf32,2x7x4xf32"
 INPUTS = ["--input=@q.npy", "--input=2x7x4xf32=@k.bin", f"--input=2x7x4xf32={V.tolist()}"]
@@ -47,6 +48,24 @@ def test_check_passes_and_would_notice_a_wrong_result(cli, monkeypatch, argument
     monkeypatch.setattr(Ready, "run_once", spoiled)
     status, out, _ = cli("run", *arguments, "--check")
     assert (status, "check FAILED" in out) == (1, True)
+
+
+@pytest.mark.parametrize(("name", "place"), [("q", (1, 0)), ("k", 0), ("v", 0)])
+def test_check_lets_no_large_numbers_excuse_another_row(cli, monkeypatch, name, place):
+    arrays = {"q": Q.copy(), "k": K.copy(), "v": V.copy()}
+    arrays[name][place] *= 1e6
+    for each, array in arrays.items():
+        np.save(f"{each}.npy", array)
+    arguments = ["run", SHAPE, *(f"--input=@{each}.npy" for each in arrays), "--check"]
+    assert cli(*arguments).status == 0
+
+    def spoiled(call, results, target):
+        results["out"][1, 3, 2] += 2e-4
+        return against_reference(call, results, target)
+
+    monkeypatch.setattr("attnc.tools.cli.commands.against_reference", spoiled)
+    status, out, _ = cli(*arguments)
+    assert (status, "error is 0.0002," in out) == (1, True)
 
 
 def test_check_samples_a_large_shape(cli):

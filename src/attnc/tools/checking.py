@@ -1,4 +1,4 @@
-"""Compare a call's results with the float64 reference."""
+"""Compare a call's results with the float64 reference, row by row."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from attnc.ir.dtypes import Array
 
 _MOST_OPERATIONS = 1 << 29  # the reference works out every row of a problem up to this size
 _MOST_ELEMENTS = 1 << 24  # of K and V that it reads
+_SAMPLED_ELEMENTS = 1 << 20  # of K or V, to find how large their values are
 _SAMPLED_ROWS = 256
 _MOST_NOISE = 2.0**-9  # or large enough scores would let any result pass
 _ROUNDING = {"f64": 2.0**-52, "f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
+_LEAST_NORMAL = {"f16": 2.0**-14}  # below it, results are spaced no more finely
 
 
 class Verdict(NamedTuple):
@@ -45,33 +47,57 @@ def against_reference(
     target: Cpu | Gpu,
     reference: tuple[Array, Array] | None = None,
 ) -> Verdict:
-    """`reference` saves working it out, if the caller already has."""
+    """Each row has its own allowance, so that a row of large numbers excuses no other.
+
+    `reference` saves working it out, if the caller already has.
+    """
     op, (wanted, wanted_lse) = call.op, reference or sampled_reference(call)
-    chosen, chosen_rows = ~np.ma.getmaskarray(wanted), ~np.ma.getmaskarray(wanted_lse)
+    columns, chosen = _columns(call), ~np.ma.getmaskarray(wanted_lse)
     wanted, wanted_lse = np.ma.getdata(wanted), np.ma.getdata(wanted_lse)
-    got, got_lse, expected_noise = results["out"], results.get("lse"), _noise(call)
-    noise = min(expected_noise, _MOST_NOISE)
+    got, got_lse = results["out"], results.get("lse")
     if op.running:
         old = {name: call.tensors[f"old_{name}"].numpy() for name in results}
         got, got_lse, wanted, wanted_lse = _continued(call, results, old, wanted, wanted_lse)
-    values = _largest(call.tensors["v"].numpy()) * abs(call.scalars["v_scale"])
-    error = differences(got[chosen], wanted[chosen]).max(initial=0)
+    last = range(-len(columns), 0)
+    got, wanted = (np.moveaxis(x, columns, last)[chosen] for x in (got, wanted))
+    sums, within_row = wanted_lse[chosen], tuple(last)
+
+    q, k, v = (_largest_read(call, name, chosen) for name in "qkv")
+    expected_noise, largest = _noise(call, q, k), _largest(wanted, within_row)
+    noise = np.minimum(expected_noise, _MOST_NOISE)
+    # The sample of V may have missed what the result shows.
+    values = np.maximum(v * abs(call.scalars["v_scale"]), 0 if op.running else largest)
     rounding = _ROUNDING[op.out.dtype.name] + noise * bool(op.running)
-    allowed = noise * values + (rounding + _weight_rounding(call, target)) * _largest(
-        wanted[chosen], sample=False
-    )
-    passed, count = bool(error <= allowed), int(chosen_rows.sum())
-    text = f"largest error {error:.2g}, allowed {allowed:.2g}"
-    offset = _ROUNDING[op.sum_type.name] * _largest(wanted_lse[chosen_rows], sample=False)
-    if not passed and noise < max(expected_noise, offset):
+    least = _LEAST_NORMAL.get(op.out.dtype.name, 0)
+    allowed = noise * values + rounding * np.maximum(largest, least)
+    # A row's values may cancel, though the errors of their weights do not.
+    allowed += _weight_rounding(call, target) * np.minimum(values, largest.max(initial=0))
+    errors = differences(got, wanted).max(within_row, initial=0)
+
+    wrong, text = ~(errors <= allowed), _worst_row(errors, allowed)
+    offset = _ROUNDING[op.sum_type.name] * _largest(sums, ())
+    if (noise < np.maximum(expected_noise, offset))[wrong].any():
         text += f"; the scores, with any mask, may be too large for {op.sum_type}"
     if got_lse is not None:
-        sums = wanted_lse[chosen_rows]
-        relative = differences(got_lse[chosen_rows], sums) / np.nan_to_num(1 + abs(sums), nan=1)
-        if (worst := relative.max(initial=0)) > max(noise, rounding):
-            passed, text = False, f"{text}; the lse is off by {worst:.2g}"
-    scope = f"{count:,} sampled of" if count < chosen_rows.size else "all"
-    return Verdict(passed, f"{text} ({scope} {chosen_rows.size:,} rows, against float64)")
+        relative = differences(got_lse[chosen], sums) / np.nan_to_num(1 + abs(sums), nan=1)
+        if (off := relative > np.maximum(noise, rounding)).any():
+            wrong, text = wrong | off, f"{text}; the lse is off by {relative[off].max():.2g}"
+    scope = f"{len(sums):,} sampled of" if len(sums) < chosen.size else "all"
+    return Verdict(not wrong.any(), f"{text} ({scope} {chosen.size:,} rows, against float64)")
+
+
+def _worst_row(errors: Array, allowed: Array) -> str:
+    if not errors.size:
+        return "nothing to compare"
+    with np.errstate(all="ignore"):
+        row = np.nan_to_num(errors / allowed).argmax()
+    return f"the worst row's error is {errors[row]:.2g}, allowed {allowed[row]:.2g}"
+
+
+def _columns(call: Call) -> list[int]:
+    """The positions of the result's dimensions that lie within a row."""
+    op = call.op
+    return [place for place, dim in enumerate(op.out.dims) if set(dim) & set(op.roles.value_dim)]
 
 
 def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
@@ -82,19 +108,44 @@ def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
     return _ROUNDING["bf16" if "bf16" in types else "f16"]
 
 
-def _noise(call: Call) -> float:
+def _noise(call: Call, largest_q: Array, largest_k: Array) -> Array:
     """The relative error to expect of sums. Large scores lose more when they are rounded."""
-    q, k = (_largest(call.tensors[name].numpy()) for name in "qk")
-    score = abs(call.scalars["scale"]) * math.sqrt(call.op.head_dim) * q * k
-    return _ROUNDING[call.op.sum_type.name] * (32 + score)
+    with np.errstate(over="ignore"):
+        score = abs(call.scalars["scale"]) * math.sqrt(call.op.head_dim) * largest_q * largest_k
+    noise: Array = _ROUNDING[call.op.sum_type.name] * (32 + score)
+    return noise
 
 
-def _largest(array: Array, *, sample: bool = True) -> float:
-    """The largest finite magnitude, of a sample if the array is large."""
-    step = (array.size >> 18) | 1 if sample else 1
+def _largest_read(call: Call, name: str, chosen: Array) -> Array:
+    """For each chosen row, the largest magnitude in its row of Q, or in its head of K or V."""
+    op, array, columns = call.op, call.tensors[name].numpy(), _columns(call)
+    row_dims = [dim for place, dim in enumerate(op.out.dims) if place not in columns]
+    rows = np.argwhere(chosen)
+    # The result's head dimension is that of K and V, followed by the group.
+    at = {
+        own: rows[:, place] * array.shape[own] // max(1, chosen.shape[place])
+        for own, dim in enumerate(op.operands[name].dims)
+        for place, row_dim in enumerate(row_dims)
+        if dim and row_dim[: len(dim)] == dim
+    }
+    numbers = np.zeros(len(rows), np.int64)
+    for own, indices in at.items():
+        numbers = numbers * array.shape[own] + indices
+    _, firsts, part_of_row = np.unique(numbers, return_index=True, return_inverse=True)
+    others = sorted(set(range(array.ndim)) - set(at), key=lambda own: array.shape[own])
+    array = array.transpose([*at, *others])[None]
+    if name != "q" and others:
+        elements = len(firsts) * math.prod(array.shape[1 + len(at) :])
+        array = array[..., :: elements // _SAMPLED_ELEMENTS | 1]
+    parts = array[np.zeros_like(firsts), *(indices[firsts] for indices in at.values())]
+    return _largest(parts, tuple(range(1, parts.ndim)))[part_of_row]
+
+
+def _largest(array: Array, axes: tuple[int, ...]) -> Array:
+    """The largest finite magnitudes."""
     with np.errstate(invalid="ignore"):
-        magnitudes = np.abs(array.flat[::step].astype(np.float64))
-    return float(magnitudes[np.isfinite(magnitudes)].max(initial=0))
+        magnitudes = np.abs(array.astype(np.float64))
+    return np.asarray(magnitudes.max(axes, initial=0, where=np.isfinite(magnitudes)))
 
 
 @np.errstate(all="ignore")
