@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support.accuracy import check, plain
 from support.arrays import TYPES, assert_same_bits, normal, qkv, spaced
-from support.marks import first
 
 import attnc
 
@@ -169,17 +168,6 @@ def test_elements_a_billion_apart(rng, apart, schedule):
 @pytest.mark.parametrize("queries", [1, 37])
 def test_unusual_head_sizes(rng, queries, sizes):
     check(*qkv(rng, queries, 70, batch=(1,), **sizes), causal=True, q_offset="end")
-
-
-@pytest.mark.parametrize("target", ["scalar", "x86-64-v3", "x86-64-v4", "aarch64"])
-@pytest.mark.parametrize(
-    "sizes", first(1, [{"group": 2, "d": 512}, {"d": 192, "dv": 128}]), ids=str
-)
-def test_wide_heads_are_fused_on_every_target(rng, sizes, target):
-    op = attnc.describe(*qkv(rng, 40, 40, heads=4, **sizes), causal=True)
-    report = attnc.compile(op, target).report
-    assert report["schedule"]["fused"]
-    assert report["memory_bytes"] <= report["memory_limit_bytes"]
 
 
 @pytest.mark.parametrize("depth", [1e30, 88, 95, 103])

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate
 from support.arrays import assert_same_bits, qkv
-from support.marks import thorough
+from support.marks import first, thorough
+from support.targets import on_this_processor
 
 import attnc
 from attnc.runtime import launch
@@ -91,6 +92,23 @@ def test_head_dim_512_in_32_kilobytes(rng, queries, dtype):
     kernel = attnc.compile(attnc.describe(*arrays, **options), memory_limit=32768)
     assert kernel.report["memory_bytes"] <= kernel.report["memory_limit_bytes"] == 32768
     assert_accurate(kernel(*arrays), *arrays)
+    # Two threads' scratch, and one more share for the lse, partial sums and Python's objects.
+    assert extra_bytes(lambda: kernel(*arrays)[0]) < 3 * 32768
+
+
+@pytest.mark.parametrize("target", ["scalar", "x86-64-v3", "x86-64-v4", "aarch64"])
+@pytest.mark.parametrize(
+    "sizes", first(1, [{"group": 2, "d": 512}, {"d": 192, "dv": 128}]), ids=str
+)
+def test_wide_heads_are_fused_on_every_target(rng, sizes, target):
+    q, k, v = qkv(rng, 40, 2000, batch=(), heads=1, **sizes)
+    op = attnc.describe(q, k, v, causal=True, q_offset="end")
+    kernel = attnc.compile(op, on_this_processor(target))
+    assert kernel.report["buffers"] == attnc.compile(op, target).report["buffers"]
+    assert_accurate(kernel(q, k, v), q, k, v, causal=True, q_offset="end")
+    few, many = (extra_bytes(kernel, q, k[:, :n], v[:, :n]) for n in (500, 2000))
+    assert many <= few + 4096
+    assert many < 2 * 4 * MB  # the default limit, for each thread
 
 
 def test_the_reported_figure_is_the_one_that_must_fit(rng):

@@ -1,0 +1,12 @@
+"""Other CPUs' kernels, in a form that runs here."""
+
+from dataclasses import replace
+
+from attnc.backends.targets import find_target
+
+
+def on_this_processor(name):
+    """The target's tiles, buffers and vectors, which LLVM splits or joins to suit this machine."""
+    here = find_target("host")
+    machine = {"triple": here.triple, "model": here.model, "features": here.features}
+    return replace(find_target(name), name=f"{name} on this processor", **machine)
