@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.accuracy import assert_accurate
+from support.accuracy import assert_accurate, plain_merge
 from support.arrays import qkv, unaligned
 
 import attnc
@@ -63,7 +63,7 @@ def test_merge(rng, name):
     outs, lses = rng.standard_normal((3, 21, 130), "f4"), rng.standard_normal((3, 21), "f4")
     lses[1, :5] = lses[:, 0] = -np.inf
     merged = merge_on(Emulated(GPUS[name]), outs, lses)
-    for got, wanted in zip(merged, attnc.merge(outs, lses), strict=True):
+    for got, wanted in zip(merged, plain_merge(outs, lses), strict=True):
         np.testing.assert_allclose(got, wanted, atol=2e-6)
 
 

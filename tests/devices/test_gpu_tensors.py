@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from support import stand_in
-from support.accuracy import assert_accurate, check
-from support.arrays import as_numpy, as_torch, pack, paginate, qkv
+from support.accuracy import assert_accurate, check, plain_merge
+from support.arrays import as_numpy, as_torch, normal, pack, paginate, qkv
+from support.differentiate import assert_near, exact_packed
 from support.marks import thorough
+from support.mlir import wrapped_formula
 from support.paths import MLIR
 from support.random_calls import random_calls
 from support.stand_in.tensors import on_cards
@@ -249,17 +251,15 @@ def test_a_repeated_call_reads_its_own_lengths(rng, gpu, shape):
 @TWICE
 def test_gradients_of_packed_sequences(rng, gpu):
     (q, rows), (k, keys), (v, _) = map(pack, arrays(rng), ([3, 20], [10, 37], [10, 37]))
-
-    def gradients_of(q, k, v, q_starts, kv_starts):
-        options = {"q_starts": q_starts, "kv_starts": kv_starts, "causal": True}
-        out, lse = gradients.forward(q, k, v, **options)
-        return gradients.backward(q, k, v, out, lse, q, **options)[:3]
-
-    tensors = gpu.send(q, k, v, rows, keys)
+    d_out, d_lse = normal(rng, q.shape, "f16"), normal(rng, q.shape[:2])
+    *tensors, q_starts, kv_starts = gpu.send(q, k, v, rows, keys)
+    seeds = gpu.send(d_out, d_lse)
+    options = {"q_starts": q_starts, "kv_starts": kv_starts, "causal": True}
     with gpu.no_waiting():
-        found = gradients_of(*tensors)
-    for got, wanted in zip(home(found), gradients_of(q, k, v, rows, keys), strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-2, rtol=1e-2)
+        results = gradients.forward(*tensors, **options)
+        found = gradients.backward(*tensors, *results, *seeds, **options)[:3]
+    expected = exact_packed(q, k, v, rows, keys, d_out, d_lse, causal=True, q_offset="end")
+    assert_near(dict(zip("qkv", home(found), strict=True)), expected, q.dtype)
 
 
 @TWICE
@@ -284,7 +284,7 @@ def test_merge(rng, gpu):
     outs, lses = (gpu.send(*each) for each in zip(*parts, strict=True))
     with gpu.no_waiting():
         result = attnc.merge(outs, torch.stack(lses))
-    for got, wanted in zip(home(result), attnc.merge(*zip(*parts, strict=True)), strict=True):
+    for got, wanted in zip(home(result), plain_merge(*zip(*parts, strict=True)), strict=True):
         np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=1e-5)
     with pytest.raises(attnc.DeviceError, match="another part is in host memory"):
         attnc.merge([outs[0], parts[1][0]], lses)
@@ -303,7 +303,8 @@ def test_an_op_from_mlir_takes_tensors(rng, gpu, tmp_path):
     (op,), tensors = attnc.read_mlir(tmp_path / "a.mlir"), gpu.send(*given)
     with gpu.no_waiting():
         result = attnc.compile(op, "gfx942", SMALL)(*tensors)
-    np.testing.assert_allclose(home(result), attnc.compile(op)(*given), atol=1e-6)
+    expected = wrapped_formula(*given) - given[0] * 8**-0.5
+    np.testing.assert_allclose(home(result), expected.swapaxes(1, 2), atol=1e-6)
 
 
 def test_mistakes(rng, gpu):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, qkv, transposed
+from support.dropout import check_dropout
 from support.marks import first, thorough
 from support.random_calls import random_calls
 from support.random_masks import check_random_mask
@@ -13,7 +14,6 @@ from support.sequences import EVERYTHING
 from support.vulkan import SMALL, on_vulkan, shared_bytes, use
 
 import attnc
-from attnc.calls import gradients
 
 FEATURES = {
     "all": {},
@@ -79,16 +79,9 @@ def test_mods_compute_in_64_bits(monkeypatch, rng):
 
 
 @pytest.mark.thorough
-def test_gradients_and_dropout_match_the_cpu(monkeypatch, rng):
+def test_gradients_and_dropout(monkeypatch, rng):
     use(monkeypatch)
-    q, k, v = qkv(rng, 20, 35, group=2, d=8)
-    d_out, found = normal(rng, q.shape), []
-    for target in ("host", "vulkan"):
-        options = {"dropout": gradients.Dropout(0.3, 7), "target": target, "schedule": SMALL}
-        out, lse = gradients.forward(q, k, v, **options)
-        found.append([out, *gradients.backward(q, k, v, out, lse, d_out, **options)[:3]])
-    for expected, got in zip(*found, strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-5)
+    check_dropout(rng, target="vulkan", schedule=SMALL)
 
 
 def reported(name, shrink=1):

@@ -52,6 +52,18 @@ def test_the_gradient_of_a_sum(dtype):
     assert_near(found(q=q, k=k, v=v), exact(q, k, v, np.ones(q.shape)), rough)
 
 
+def test_small_gradients_are_as_accurate_as_large_ones():
+    """Each key weighs less than the one before, and is judged by itself."""
+    (q, k, v), mask = qkv(), torch.linspace(0, -14, 30)
+    d_out = leaves(q.shape)[0].detach() * 1e-6
+    attnc.attention(q, k, v, mask=mask).backward(d_out)
+    expected = exact(q, k, v, d_out, mask=mask)
+    assert_near(found(q=q), {"q": expected["q"]}, np.float32)
+    for key in range(30):
+        ours = {name: x[:, :, key] for name, x in found(k=k, v=v).items()}
+        assert_near(ours, {name: expected[name][:, :, key] for name in ours}, np.float32)
+
+
 def test_only_the_sinks_and_only_through_the_lse():
     q, k, v, sinks = *(x.detach() for x in qkv()), *leaves((2,))
     attnc.attention(q, k.numpy(), v, sinks=sinks, return_lse=True)[1].sum().backward()

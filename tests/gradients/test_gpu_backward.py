@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.arrays import normal, qkv
-from support.differentiate import check_gradients, check_packed
+from support.differentiate import assert_near, check_gradients, check_packed, exact
 from support.dropout import check_dropout
 from support.marks import thorough
 
@@ -37,10 +37,9 @@ def test_causal_grouped_heads(rng, name, dtype):
 def test_gradients_too_small_for_a_normal_f16_still_count(rng):
     """gfx90a's matrix instruction would drop most of the scores' gradients."""
     q, k, v = qkv(rng, 40, 200, batch=(), heads=1, dtype="f16")
-    given = (q, k, v / 500, *gradients.forward(q, k, v / 500), q)
-    found, wanted = (gradients.backward(*given, target=x)[:3] for x in (on("gfx90a"), None))
-    for ours, right in zip(found, wanted, strict=True):
-        np.testing.assert_allclose(ours, right, atol=abs(right).max() / 200)
+    v /= 500
+    found = gradients.backward(q, k, v, *gradients.forward(q, k, v), q, target=on("gfx90a"))
+    assert_near(found._asdict(), exact(q, k, v, q), q.dtype)
 
 
 @pytest.mark.thorough

@@ -7,6 +7,9 @@ import attnc
 from support.arrays import as_numpy, as_torch
 
 _NOT_MATHEMATICS = ("return_lse", "schedule", "target", "out")
+_NOT_PLAIN = {"layout", "page_table", "q_starts"}
+# In a shorter row the plain formula may be nearly exact by luck, so its weights count as rounded.
+_LEAST_SAMPLE = 16
 
 
 @np.errstate(all="ignore")
@@ -58,7 +61,10 @@ def plain(q, k, v, dtype=np.float64, **options):
     if option("mask") is not None:
         mask = as_numpy(option("mask"))
         if mask.dtype != bool:
-            scores, mask = rounded(scores + mask.astype(working)), mask.astype(float) != -np.inf
+            # A huge negative hides no key, even if `dtype` cannot hold it.
+            lowest = np.where(scores == -np.inf, scores, float(ml_dtypes.finfo(dtype).min))
+            scores = rounded(np.maximum(scores + mask.astype(working), lowest))
+            mask = mask.astype(float) != -np.inf
         visible = visible & mask
     left, right = option("window") or (None, None)
     visible = visible & (True if left is None else key >= p - left)
@@ -84,40 +90,74 @@ def plain(q, k, v, dtype=np.float64, **options):
     return (out[0], lse[0]) if headless else (out, lse)
 
 
-def _largest(array):
+def plain_merge(outs, lses):
+    """(out, lse) in float64."""
+    outs, lses = np.asarray(outs, np.float64), np.asarray(lses, np.float64)
+    lse = np.logaddexp.reduce(lses)
+    weights = np.exp(lses - np.where(lse == -np.inf, 0, lse))
+    return (outs * weights[..., None]).sum(0), lse
+
+
+def _largest(array, axes):
     array = np.abs(as_numpy(array).astype(np.float64))
-    return array[np.isfinite(array)].max(initial=0)
+    return np.where(np.isfinite(array), array, 0).max(axes, initial=0)
+
+
+def _value_axes(layout):
+    if layout is None:
+        return -1
+    q, k, *_, out = layout.replace("->", ",").replace(" ", "").split(",")
+    return tuple(axis for axis, letter in enumerate(out) if letter not in q + k)
 
 
 @np.errstate(invalid="ignore")
 def assert_accurate(result, q, k, v, *, oracle=attnc.reference, **options):
-    """The error is at most twice the plain formula's in the input type, plus one rounding.
+    """The promised accuracy, of each row by itself, so that a hard row excuses no other.
 
-    Or 4e-6 of the largest V, if that is more. `result` may be a pair with the lse.
+    A row's error is at most twice the plain formula's in the input type, plus one rounding; or
+    4e-6 of the values that it averages, if that is more. `result` may be a pair with the lse.
     """
     options = {name: x for name, x in options.items() if name not in _NOT_MATHEMATICS}
     out, lse = result if isinstance(result, tuple) else (result, None)
-    out, dtype = as_numpy(out), as_numpy(q).dtype
+    out, dtype, row = as_numpy(out), as_numpy(q).dtype, _value_axes(options.get("layout"))
     exact, exact_lse = oracle(q, k, v, return_lse=True, **options)
     assert out.dtype == (np.float32 if dtype.itemsize == 1 else dtype)
     floor = 1e-14 if dtype == np.float64 else 4e-6
-    least = floor * _largest(v) * abs(options.get("kv_scale", (1, 1))[1])
-    rounding = float(ml_dtypes.finfo(out.dtype).eps) / 2 * _largest(exact)
-    error = _error(out, exact)
-    if error > max(least, rounding):  # only then is the plain formula's own error needed
+    half_eps = float(ml_dtypes.finfo(out.dtype).eps) / 2
+    errors, largest = _largest(_errors(out, exact), row), _largest(exact, row)
+    rounding = half_eps * largest
+    # Each step allows more than the last and costs another evaluation, so it is taken at need.
+    allowed = np.maximum(floor * largest, rounding)
+    if (errors > allowed).any():
+        values = _largest(oracle(q, k, abs(as_numpy(v)), return_lse=True, **options)[0], row)
+        allowed = np.maximum(allowed, floor * values)
+    if (errors > allowed).any() and not _NOT_PLAIN & options.keys():
         rough = plain(q, k, v, ml_dtypes.bfloat16 if dtype.itemsize == 1 else dtype, **options)[0]
-        assert error <= max(least, 2 * _largest(rough - exact) + rounding)
+        promised = 2 * _largest(rough - exact, row) + rounding
+        if out.shape[-1] < _LEAST_SAMPLE:
+            promised = np.minimum(promised + half_eps * values, promised.max())
+        allowed = np.maximum(allowed, promised)
+    _assert_within(errors, allowed, "result")
     if lse is not None:
         assert as_numpy(lse).dtype == (np.float64 if dtype == np.float64 else np.float32)
-        assert _error(as_numpy(lse), exact_lse) <= floor * max(1, _largest(exact_lse))
+        allowed = floor * np.maximum(1, _largest(exact_lse, ()))
+        _assert_within(_errors(as_numpy(lse), exact_lse), allowed, "lse")
 
 
-def _error(values, exact):
+def _assert_within(errors, allowed, name):
+    wrong = [tuple(x) for x in np.argwhere(errors > allowed).tolist()]
+    assert not wrong, (
+        f"the {name} is wrong in {len(wrong)} of {errors.size} rows: "
+        f"row {wrong[0]} by {errors[wrong[0]]:.3g}, where {allowed[wrong[0]]:.3g} is allowed"
+    )
+
+
+def _errors(values, exact):
     values, special = values.astype(np.float64), ~np.isfinite(exact)
     assert values.shape == exact.shape
     np.testing.assert_array_equal(~np.isfinite(values), special)
     np.testing.assert_array_equal(values[special], exact[special])
-    return _largest(values - exact)
+    return np.where(special, 0, np.abs(values - exact))
 
 
 def check(q, k, v, *, run=attnc.attention, oracle=attnc.reference, **options):

@@ -72,13 +72,24 @@ def exact(q, k, v, d_out, d_lse=None, mask=None, sinks=None, **options):
     return {name: x.numpy() for name, x in zip(leaves, found, strict=True)}
 
 
+def exact_packed(q, k, v, q_starts, kv_starts, d_out, d_lse, **options):
+    """As `exact`, for [tokens, heads, dim], one sequence at a time."""
+    each = [np.split(x, q_starts[1:-1]) for x in (q, d_out, d_lse)]
+    each[1:1] = [np.split(x, kv_starts[1:-1]) for x in (k, v)]
+    parts = [
+        exact(*(x.swapaxes(0, 1) for x in part), **options) for part in zip(*each, strict=True)
+    ]
+    joined = {x: np.concatenate([part[x] for part in parts], 1).swapaxes(0, 1) for x in "qkv"}
+    return joined | {x: sum(part[x] for part in parts) for x in parts[0].keys() - joined.keys()}
+
+
 def assert_near(found, expected, dtype):
-    """Within a few roundings in `dtype` of the largest element, or of 1 if that is more."""
+    """Within a few roundings in `dtype` of each gradient's largest element, however small."""
     eps = float(ml_dtypes.finfo(dtype).eps)
     for name, wanted in expected.items():
         ours = as_numpy(found[name])
         own_eps = float(ml_dtypes.finfo(ours.dtype).eps)
-        allowed = max(eps * (3 if eps > 1e-6 else 60), own_eps) * np.abs(wanted).max(initial=1)
+        allowed = max(eps * (3 if eps > 1e-6 else 60), own_eps) * np.abs(wanted).max(initial=0)
         assert ours.shape == wanted.shape, name
         np.testing.assert_allclose(
             ours.astype(np.float64), wanted, rtol=0, atol=allowed, equal_nan=False, err_msg=name
@@ -113,10 +124,4 @@ def check_packed(rng, queries, keys, dtype="f32", **how):
     found, d_out, d_lse = both_passes(
         q, k, v, q_starts=q_starts, kv_starts=kv_starts, **options, **how
     )
-    each = [np.split(x, q_starts[1:-1]) for x in (q, d_out, d_lse)]
-    each[1:1] = [np.split(x, kv_starts[1:-1]) for x in (k, v)]
-    parts = [
-        exact(*(x.swapaxes(0, 1) for x in part), **options) for part in zip(*each, strict=True)
-    ]
-    expected = {x: np.concatenate([part[x] for part in parts], 1).swapaxes(0, 1) for x in "qkv"}
-    assert_near(found, expected | {"sinks": sum(part["sinks"] for part in parts)}, q.dtype)
+    assert_near(found, exact_packed(q, k, v, q_starts, kv_starts, d_out, d_lse, **options), q.dtype)

@@ -49,7 +49,21 @@ def gradients_of(results, inputs):
 
 
 def assert_close(got, expected, tolerance=2e-5):
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+    """Of tensors, or collections of them. A tensor of small numbers is allowed smaller errors."""
+    if isinstance(expected, dict):
+        assert got.keys() == expected.keys()
+        got, expected = [got[name] for name in expected], list(expected.values())
+    if isinstance(expected, list | tuple):
+        for pair in zip(got, expected, strict=True):
+            assert_close(*pair, tolerance)
+    elif expected is None:
+        assert got is None
+    else:
+        largest = (
+            expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+        )
+        allowed = {"rtol": tolerance, "atol": tolerance * min(1, largest)}
+        torch.testing.assert_close(got, expected, **allowed, check_dtype=False)
 
 
 @contextlib.contextmanager

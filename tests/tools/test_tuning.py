@@ -246,7 +246,8 @@ def test_packed_sequences_tune_the_kernel_that_their_lengths_use(rng, fastest):
     assert not np.array_equal(step(), before)
     assert not attnc.compile(described([0, 30, 60])).report["tuned"]
     longer = attnc.compile(described([0, 1, 2]))(q, *cache[:2], q_starts=[0, 30, 60])
-    np.testing.assert_allclose(longer, attnc.paged_attention(q, *cache, [0, 30, 60]), atol=1e-5)
+    indices = {"page_table": cache[2], "kv_lengths": cache[3], "q_starts": [0, 30, 60]}
+    assert_accurate(longer, q, *cache[:2], **indices)
 
 
 @pytest.mark.thorough
