@@ -178,7 +178,8 @@ def test_bench_gives_torch_the_same_problem(shape):
     pytest.importorskip("torch")
     from attnc.calls.reference import reference_results
     from attnc.tools.cli.bench import _torch_call
-    from attnc.tools.cli.source import Settings, only_job
+    from attnc.tools.cli.flags import Settings
+    from attnc.tools.cli.source import only_job
 
     job = only_job(Settings(shape, None, None, None, 0.3, True, None, None, None))
     call = job.description.bind(job.with_inputs([])[1], {}, refit=False).call

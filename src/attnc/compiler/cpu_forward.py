@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.backends.targets.cpu import Cpu
+from attnc.ir.counts import log2
 from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
 from attnc.op.schedule import Schedule, Tiling
 
@@ -25,7 +26,7 @@ _MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at l
 
 def _halvings(size: int) -> list[int]:
     """`size`, then the powers of two below it."""
-    return [size, *(1 << n for n in range((size - 1).bit_length() - 1, -1, -1))]
+    return [size, *(1 << n for n in reversed(range(log2(size))))]
 
 
 def _pieces(given: int | None, size: int) -> list[int]:

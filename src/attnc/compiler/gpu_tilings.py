@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator
 from functools import lru_cache
 
-from attnc.backends.gpu.lower.layout import Grid, log2, round_up
+from attnc.backends.gpu.lower.layout import Grid
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler.gpu_costs import Estimate
 from attnc.compiler.model import Candidate
 from attnc.errors import ScheduleError
+from attnc.ir.counts import log2, round_up
 from attnc.ir.dtypes import BF16, F16, F32, DType
 from attnc.op.attention_op import FEW_ROWS, GROUP, AttentionOp
 from attnc.op.schedule import Schedule, Tiling

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from attnc.ir.builder import current
 from attnc.ir.dtypes import BOOL, I32, INDEX, DType
 from attnc.ir.lane_ops import shuffle
-from attnc.ir.nodes import Operand, Shared, Tensor, Value, lane_axes
+from attnc.ir.nodes import Op, Operand, Shared, Tensor, Value, lane_axes
 from attnc.ir.ops import const
 
 WIDEST_ACCESS_BYTES = 16
@@ -128,3 +128,10 @@ def fmax(a: Value, b: Value) -> Value:
 
 def fmin(a: Value, b: Value) -> Value:
     return current().apply("fmin", a, b)
+
+
+def access_bytes(op: Op) -> int:
+    """What one thread moves in an operation on memory."""
+    if op.name in ("copy", "get_matrices"):
+        return int(op.attrs.get("size_bytes", WIDEST_ACCESS_BYTES))
+    return (op.operands[0] if op.name == "put" else op.results[0]).size_bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -138,6 +138,11 @@ class Value:
         """The width of a lane IR value."""
         return self.axes[0].size if self.axes else 1
 
+    @property
+    def size_bytes(self) -> int:
+        """Of a lane IR value."""
+        return self.lanes * self.dtype.size_bytes
+
     def named(self, label: str) -> Value:
         """Label the value for printed IR and for the buffer table."""
         self.label = self.label or label
@@ -192,6 +197,24 @@ class Op:
     results: tuple[Value, ...]
     blocks: tuple[Block, ...] = ()
 
+    def changed(self, **fields: Any) -> Op:
+        """A copy with other fields, which takes over as the definition of the results."""
+        op = replace(self, **fields)
+        for value in op.results:
+            value.op = op
+        return op
+
+    def inside(self) -> Iterator[Op]:
+        for block in self.blocks:
+            yield from block.walk()
+
+    def uses(self) -> Iterator[Value]:
+        """Its operands, and all that its blocks use."""
+        yield from self.operands
+        for block in self.blocks:
+            yield from (value for op in block.ops for value in op.uses())
+            yield from block.yields
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -203,8 +226,8 @@ class Block:
         """Every operation inside, each before those nested in it."""
         for op in self.ops:
             yield op
-            for block in op.blocks:
-                yield from block.walk()
+            if op.blocks:
+                yield from op.inside()
 
 
 @dataclass(frozen=True, eq=False)

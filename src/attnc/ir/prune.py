@@ -27,9 +27,7 @@ def live(block: Block, used: set[Value]) -> Block:
         for value in op.results:
             used.update(axis.extent for axis in value.axes if axis.extent is not None)
         if op.blocks:
-            op = replace(op, blocks=tuple(live(inner, used) for inner in op.blocks))
-            for value in op.results:
-                value.op = op
+            op = op.changed(blocks=tuple(live(inner, used) for inner in op.blocks))
         kept.append(op)
     return replace(block, ops=tuple(reversed(kept)))
 

@@ -6,9 +6,15 @@ from dataclasses import replace
 
 from attnc.backends import abi
 from attnc.backends.cpu.entry import entry_function
-from attnc.backends.llvm.writer import FunctionWriter, type_name, type_suffix, vector_literal
+from attnc.backends.llvm.writer import (
+    FunctionWriter,
+    type_name,
+    type_of,
+    type_suffix,
+    vector_literal,
+)
 from attnc.backends.targets.cpu import Cpu
-from attnc.ir.dtypes import BOOL, F32, I32, I64, DType
+from attnc.ir.dtypes import BOOL, I32, I64, DType
 from attnc.ir.lane_ops import ARENA, WORKSPACE
 from attnc.ir.nodes import Block, Op, Program, Value
 from attnc.ir.prune import live
@@ -55,34 +61,24 @@ class _CpuWriter(FunctionWriter):
     def __init__(
         self, declarations: dict[str, None], signature: abi.Signature, target: Cpu
     ) -> None:
-        super().__init__(declarations)
-        self._words = signature.words
+        super().__init__(declarations, signature)
         self._target = target
         self._addresses: dict[str, str] = {ARENA.name: "%arena"}
 
     def load_addresses(self, program: Program) -> None:
-        self._addresses[WORKSPACE.name] = self._word(abi.WORKSPACE, "ptr")
+        self._addresses[WORKSPACE.name] = self.number("ptr", abi.WORKSPACE)
         for tensor in program.tensors:
-            self._addresses[tensor.name] = self._word(self._words[tensor.name], "ptr")
+            self._addresses[tensor.name] = self.number("ptr", self.words[tensor.name])
 
-    def _word(self, position: int, kind: str) -> str:
+    def number(self, kind: str, position: int) -> str:
         pointer = self.assign(f"getelementptr i64, ptr %block, i64 {position}")
         return self.assign(f"load {kind}, ptr {pointer}")
 
     def machine_op(self, op: Op) -> str | None:
-        if op.name == "param":
-            dtype, position = op.results[0].dtype, self._words[op.attrs["name"]]
-            word = self._word(position, "double" if dtype.is_float else "i64")
-            if dtype.size_bytes == 8:
-                return word
-            narrow = "fptrunc double" if dtype is F32 else "trunc i64"
-            return self.assign(f"{narrow} {word} to {type_name(dtype)}")
         if op.name == "poll":
             self._poll()
             return None
         tensor = op.attrs["tensor"]
-        if op.name == "stride":
-            return self._word(self._words[tensor.name] + 1 + op.attrs["dim"], "i64")
         if op.name == "present":
             return self.assign(f"icmp ne ptr {self._addresses[tensor.name]}, null")
         writes = op.name in ("write", "scatter")
@@ -113,9 +109,7 @@ class _CpuWriter(FunctionWriter):
 
     def _whole(self, value: Value, pointer: str, data: str | None) -> str | None:
         if data is None:
-            return self.assign(
-                f"load {type_name(value.dtype, value.lanes)}, ptr {pointer}, align 1"
-            )
+            return self.assign(f"load {type_of(value)}, ptr {pointer}, align 1")
         # LLVM would turn a select that is stored over its source into a slow masked store.
         plain = "volatile " if value.kind == "select" else ""
         self.line(f"store {plain}{data}, ptr {pointer}, align 1")
@@ -123,7 +117,7 @@ class _CpuWriter(FunctionWriter):
 
     def _lane_by_lane(self, value: Value, pointers: str, data: str | None) -> str | None:
         """Gather and scatter instructions are no quicker than this on most processors."""
-        kind, element = type_name(value.dtype, value.lanes), type_name(value.dtype)
+        kind, element = type_of(value), type_name(value.dtype)
         gathered = "poison"
         for lane in range(value.lanes):
             pointer = self.assign(f"extractelement <{value.lanes} x ptr> {pointers}, i32 {lane}")
@@ -139,7 +133,7 @@ class _CpuWriter(FunctionWriter):
 
     def _partial(self, value: Value, pointer: str, data: str | None, count: str) -> str | None:
         """Most partial accesses turn out whole, and a masked one is slow on many processors."""
-        kind = type_name(value.dtype, value.lanes)
+        kind = type_of(value)
         helper = self._masked_helper(value.dtype, value.lanes, writes=data is not None)
 
         def masked() -> list[str]:

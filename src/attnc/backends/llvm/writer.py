@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from attnc.backends.abi import Signature
 from attnc.ir.dtypes import BF16, BOOL, F16, F32, F64, I16, DType
 from attnc.ir.nodes import Block, Op, Value
 
@@ -44,6 +45,10 @@ def type_name(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+def type_of(value: Value) -> str:
+    return type_name(value.dtype, value.lanes)
+
+
 def type_suffix(dtype: DType, lanes: int) -> str:
     """A type as it is spelled in the name of an intrinsic."""
     element = f"{'f' if dtype.is_float else 'i'}{8 * dtype.size_bytes}"
@@ -69,7 +74,8 @@ def vector_literal(numbers: Iterable[int], element: str = "i32") -> str:
 class FunctionWriter(ABC):
     """Writes the body of one function. What that needs declared is added to `declarations`."""
 
-    def __init__(self, declarations: dict[str, None]) -> None:
+    def __init__(self, declarations: dict[str, None], signature: Signature) -> None:
+        self.words = signature.words
         self.lines = ["entry:"]
         self.declarations = declarations
         self.names: dict[Value, str] = {}
@@ -79,6 +85,10 @@ class FunctionWriter(ABC):
     @abstractmethod
     def machine_op(self, op: Op) -> str | None:
         """Write an operation that this class does not know, and give the name of its result."""
+
+    @abstractmethod
+    def number(self, kind: str, position: int) -> str:
+        """The word at `position` of the arguments."""
 
     def loop_hint(self) -> str:
         """Metadata for the branch that repeats a loop."""
@@ -157,14 +167,14 @@ class FunctionWriter(ABC):
         return [self.assign(_phi(kind, i, sources)) for i, kind in enumerate(types)]
 
     def branch(self, op: Op) -> list[str]:
-        types = [type_name(value.dtype, value.lanes) for value in op.results]
+        types = [type_of(value) for value in op.results]
         arms = [functools.partial(self.block, block) for block in op.blocks]
         return self.choose(self.use(op.operands[0]), types, *arms)
 
     def _loop(self, op: Op) -> list[str]:
         (body,) = op.blocks
         start, stop, *initial = (self.use(value) for value in op.operands)
-        types = [type_name(value.dtype, value.lanes) for value in body.arguments]
+        types = [type_of(value) for value in body.arguments]
         head, after, before = self.fresh("loop"), self.fresh("after"), self._label
         entered = self.assign(f"icmp slt i64 {start}, {stop}")
         self.line(f"br i1 {entered}, label %{head}, label %{after}")
@@ -185,6 +195,8 @@ class FunctionWriter(ABC):
 
     def _operation(self, op: Op) -> str | None:
         match op.name:
+            case "param" | "stride":
+                return self.parameter(op)
             case "iota":
                 return vector_literal(range(op.results[0].lanes), type_name(op.results[0].dtype))
             case "broadcast":
@@ -203,6 +215,16 @@ class FunctionWriter(ABC):
             case name if name in (*_INSTRUCTIONS, *_INTRINSICS, "min", "max", "neg", "not"):
                 return self._arithmetic(op)
         return self.machine_op(op)
+
+    def parameter(self, op: Op) -> str:
+        if op.name == "stride":
+            return self.number("i64", self.words[op.attrs["tensor"].name] + 1 + op.attrs["dim"])
+        dtype = op.results[0].dtype
+        word = self.number("double" if dtype.is_float else "i64", self.words[op.attrs["name"]])
+        if dtype.size_bytes == 8:
+            return word
+        narrow = "fptrunc double" if dtype.is_float else "trunc i64"
+        return self.assign(f"{narrow} {word} to {type_name(dtype)}")
 
     def _arithmetic(self, op: Op) -> str:
         dtype, lanes = op.operands[0].dtype, op.results[0].lanes
@@ -238,24 +260,29 @@ class FunctionWriter(ABC):
 
     def cast(self, op: Op) -> str:
         (value,), (result,) = op.operands, op.results
-        old, new, lanes = value.dtype, result.dtype, result.lanes
-        kind = type_name(new, lanes)
-        if type_name(old) == type_name(new):
-            return self.use(value)
-        if op.name == "cast" and old.is_float and not new.is_float:
-            suffix = f"{type_suffix(new, lanes)}.{type_suffix(old, lanes)}"
-            name = "fptosi" if new.kind == "int" else "fptoui"
-            return self.call(kind, f"llvm.{name}.sat.{suffix}", [self.typed(value)])
-        grows = old is BOOL or old.size_bytes < new.size_bytes
         if op.name == "bitcast":
-            instruction = "bitcast"
-        elif old.is_float:
+            return self.bits(self.typed(value), type_of(result))
+        return self.converted(self.typed(value), value.dtype, result)
+
+    def bits(self, value: tuple[str, str], kind: str) -> str:
+        return value[1] if value[0] == kind else self.assign(f"bitcast {' '.join(value)} to {kind}")
+
+    def converted(self, value: tuple[str, str], old: DType, result: Value) -> str:
+        new, kind = result.dtype, type_of(result)
+        if value[0] == kind:
+            return value[1]
+        if old.is_float and not new.is_float:
+            suffix = f"{type_suffix(new, result.lanes)}.{type_suffix(old, result.lanes)}"
+            name = "fptosi" if new.kind == "int" else "fptoui"
+            return self.call(kind, f"llvm.{name}.sat.{suffix}", [value])
+        grows = old is BOOL or old.size_bytes < new.size_bytes
+        if old.is_float:
             instruction = "fpext" if grows else "fptrunc"
         elif new.is_float:
             instruction = "sitofp" if old.kind == "int" else "uitofp"
         else:
             instruction = ("sext" if old.kind == "int" else "zext") if grows else "trunc"
-        return self.assign(f"{instruction} {' '.join(self.typed(value))} to {kind}")
+        return self.assign(f"{instruction} {' '.join(value)} to {kind}")
 
 
 def _phi(kind: str, position: int, sources: Sequence[tuple[Sequence[str], str]]) -> str:

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from attnc.ir.counts import round_up
 from attnc.ir.dtypes import Array
 from attnc.ir.gpu_ops import WIDEST_ACCESS_BYTES
 from attnc.runtime.arrays.view import View, view_of
@@ -19,7 +20,7 @@ class GlobalMemory:
         self._low, self._high = view.reach_bytes
         # The window starts and ends on a whole word, but only the tensor's own bytes are touched.
         self._shift = (view.address + self._low) % WIDEST_ACCESS_BYTES - self._low
-        size_bytes = -(-(self._shift + self._high) // WIDEST_ACCESS_BYTES) * WIDEST_ACCESS_BYTES
+        size_bytes = round_up(self._shift + self._high, WIDEST_ACCESS_BYTES)
         window = (ctypes.c_uint8 * size_bytes).from_address(view.address - self._shift)
         self._bytes = np.frombuffer(memoryview(window), np.uint8)
         self._inside = None if view.is_gapless else self._own_bytes()

@@ -15,6 +15,7 @@ import numpy as np
 
 from attnc.backends.targets.gpu import Gpu
 from attnc.ir.dtypes import Array
+from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Block, Kernel, Op, Program, Shared, Tensor, Value
 from attnc.ir.printer import Printer
 from attnc.runtime.arrays.view import view_of
@@ -31,7 +32,7 @@ from attnc.runtime.emulator.lanes import (
     held_as,
     spread,
 )
-from attnc.runtime.emulator.shared_memory import SharedMemory, access_bytes
+from attnc.runtime.emulator.shared_memory import SharedMemory
 
 _BATCH_THREADS = 4096  # enough to hide NumPy's cost per call, and few enough to stay in cache
 
@@ -82,10 +83,7 @@ def _plan(block: Block, is_ieee: bool, *, frees: bool) -> list[_Step]:
         steps = [_Step(op, function_of(op, is_ieee), []) for op in block.ops]
         unseen = {value for op in block.ops for value in op.results} - set(block.yields)
         for step in reversed(steps if frees else []):
-            inner = [step.op, *(op for nested in step.op.blocks for op in nested.walk())]
-            used = [x for op in inner for x in op.operands]
-            used += [x for op in inner for nested in op.blocks for x in nested.yields]
-            step.dead.extend(unseen.intersection(used))
+            step.dead.extend(unseen.intersection(step.op.uses()))
             unseen.difference_update(step.dead)
         _plans[is_ieee][block] = steps
     return steps

@@ -10,20 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnc.ir.counts import round_up
 from attnc.ir.dtypes import Array
-from attnc.ir.nodes import Kernel, Op, Shared
+from attnc.ir.gpu_ops import access_bytes
+from attnc.ir.nodes import Kernel, Shared
 from attnc.runtime.emulator.lanes import WORDS, Access, Violation, first
 
 # A stamp is an epoch plus a thread. Epochs are multiples of _EPOCH.
 _EPOCH = 2048
 _SEVERAL = _EPOCH - 1
-
-
-def access_bytes(op: Op) -> int:
-    if op.name in ("copy", "get_matrices"):
-        return int(op.attrs.get("size_bytes", 16))
-    value = op.operands[0] if op.name == "put" else op.results[0]
-    return value.lanes * value.dtype.size_bytes
 
 
 class _Read(NamedTuple):
@@ -37,7 +32,7 @@ class SharedMemory:
     def __init__(self, kernel: Kernel, groups: int) -> None:
         self._offsets = kernel.offsets_bytes
         self._numbers = {buffer: number for number, buffer in enumerate(self._offsets, 1)}
-        self._arena_bytes = -(-kernel.shared_bytes // 16) * 16
+        self._arena_bytes = round_up(kernel.shared_bytes, 16)
         # Records are kept for cells, which are as large as the narrowest access.
         sharing = (op for op in kernel.body.walk() if isinstance(op.attrs.get("memory"), Shared))
         self._cell_bytes = min(map(access_bytes, sharing), default=16)

@@ -24,7 +24,8 @@ from attnc.tools.checking import against_reference
 from attnc.tools.cli import bench as timing
 from attnc.tools.cli.check import against_expected
 from attnc.tools.cli.explain import headline, show_page, stage_text
-from attnc.tools.cli.source import Job, Settings, jobs, only_job, saved_files
+from attnc.tools.cli.flags import Settings, flag
+from attnc.tools.cli.source import Job, jobs, only_job, saved_files
 from attnc.tools.cli.sweep import sweep
 from attnc.tools.cli.targets import show_targets
 from attnc.tools.cli.tensors import file_of, formatted, parse_tensor, type_of, write_tensor
@@ -34,42 +35,11 @@ from attnc.tools.tuning import BUDGET_SECONDS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _MOST_EMULATED = 1 << 30  # terms of the scores; more take over a minute
-
-
-def _flag(name: str, text: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=text, metavar=metavar, show_default=False)
-
-
-_SOURCE = (
-    "An MLIR file, - for standard input, a saved kernel's folder, or a shape such as "
-    "20x4096x64xf16 or 4x32x1x128xf16,4x8x4096x128xf16 (Q, then K and V)."
-)
 Inputs = Annotated[
     list[str] | None,
-    _flag("--input", "One per argument: 2x3xf16=0.5 or @a.npy. Otherwise seeded random.", "X"),
+    flag("--input", "One per argument: 2x3xf16=0.5 or @a.npy. Otherwise seeded random.", "X"),
 ]
-Json = Annotated[bool, _flag("--json", "Print a list with one record per op.")]
-
-
-def _common(
-    source: Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")],
-    target: Annotated[str | None, _flag("--target", "See `attnc targets`.", "NAME")] = None,
-    schedule: Annotated[
-        str | None, _flag("--schedule", "As query_tile=64,key_tile=32; never adapted.", "TILES")
-    ] = None,
-    memory_limit: Annotated[
-        int | None,
-        _flag("--memory-limit", "Shared memory, or a CPU thread's scratch.", "BYTES"),
-    ] = None,
-    scale: Annotated[float | None, _flag("--scale", "Replaces the op's scale.", "X")] = None,
-    causal: Annotated[bool, _flag("--causal", "Hide the keys after each query.")] = False,
-    function: Annotated[str | None, _flag("--function", "Only this function.", "NAME")] = None,
-    op: Annotated[int | None, _flag("--op", "Only this op, counting from 0.", "N")] = None,
-    dims: Annotated[
-        str | None, _flag("--dims", "Dynamic sizes, as query=1024,key=4096.", "SIZES")
-    ] = None,
-) -> None:
-    """The flags that become `Settings`."""
+Json = Annotated[bool, flag("--json", "Print a list with one record per op.")]
 
 
 def _command(body: Callable[..., None]) -> Callable[..., None]:
@@ -78,7 +48,7 @@ def _command(body: Callable[..., None]) -> Callable[..., None]:
     def command(**flags: Any) -> None:
         body(Settings(**{each.name: flags.pop(each.name) for each in fields(Settings)}), **flags)
 
-    source, *common = inspect.signature(_common, eval_str=True).parameters.values()
+    source, *common = inspect.signature(Settings, eval_str=True).parameters.values()
     _, *own = inspect.signature(body, eval_str=True).parameters.values()
     parameters = [x.replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in (source, *own, *common)]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -115,13 +85,13 @@ def run(
     settings: Settings,
     inputs: Inputs = None,
     outputs: Annotated[
-        list[str] | None, _flag("--output", "One per result: @o.npy, @o.bin or -.", "@FILE")
+        list[str] | None, flag("--output", "One per result: @o.npy, @o.bin or -.", "@FILE")
     ] = None,
     expected: Annotated[
-        list[str] | None, _flag("--expected_output", "One per result, written as an input.", "X")
+        list[str] | None, flag("--expected_output", "One per result, written as an input.", "X")
     ] = None,
-    check: Annotated[bool, _flag("--check", "Compare with the float64 reference.")] = False,
-    emulate: Annotated[bool, _flag("--emulate", "Run a GPU kernel's lanes on the CPU.")] = False,
+    check: Annotated[bool, flag("--check", "Compare with the float64 reference.")] = False,
+    emulate: Annotated[bool, flag("--emulate", "Run a GPU kernel's lanes on the CPU.")] = False,
     f16: Annotated[float | None, typer.Option("--expected_f16_threshold", hidden=True)] = None,
     bf16: Annotated[float | None, typer.Option("--expected_bf16_threshold", hidden=True)] = None,
     f32: Annotated[float | None, typer.Option("--expected_f32_threshold", hidden=True)] = None,
@@ -223,7 +193,7 @@ def explain(
     settings: Settings,
     as_json: Json = False,
     stage: Annotated[
-        str | None, _flag("--stage", "Print the IR at tile, plan, lane or another stage.", "NAME")
+        str | None, flag("--stage", "Print the IR at tile, plan, lane or another stage.", "NAME")
     ] = None,
 ) -> None:
     """Show the axes, the schedule and why it won, and the buffers against the limit."""
@@ -246,7 +216,7 @@ def bench(
     settings: Settings,
     inputs: Inputs = None,
     against: Annotated[
-        str | None, _flag("--against", "Take turns with PyTorch's attention.", "torch")
+        str | None, flag("--against", "Take turns with PyTorch's attention.", "torch")
     ] = None,
     as_json: Json = False,
 ) -> None:

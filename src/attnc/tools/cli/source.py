@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +23,10 @@ from attnc.ir.dtypes import Array
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.schedule import Schedule
 from attnc.runtime import devices
+from attnc.tools.cli.flags import Settings, count_of, pairs_of, parse_schedule
 from attnc.tools.cli.tensors import converted, parse_tensor, parse_type
 from attnc.tools.cli.terminal import tell
 from attnc.tools.random_inputs import random_inputs
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The flags that every command shares."""
-
-    source: str
-    target: str | None
-    schedule: str | None
-    memory_limit: int | None
-    scale: float | None
-    causal: bool
-    function: str | None
-    op: int | None
-    dims: str | None
 
 
 @dataclass(frozen=True)
@@ -225,35 +211,6 @@ def _adjusted(described: Description, settings: Settings) -> Description:
     return replace(described, op=op, options=options, wiring=wiring, notes=notes)
 
 
-def _pairs(flag: str, text: str | None, names: Sequence[str]) -> dict[str, str]:
-    pairs = {}
-    for part in filter(None, "".join((text or "").split()).split(",")):
-        name, _, value = part.partition("=")
-        if name not in names or not value or name in pairs:
-            raise InputError(
-                f"{flag} has {part!r}; give NAME=VALUE, once each, for any of {', '.join(names)}."
-            )
-        pairs[name] = value
-    return pairs
-
-
-def _count(flag: str, name: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise InputError(f"{flag} has {name}={text}; give a whole number under a billion.")
-    return int(text)
-
-
-def parse_schedule(text: str) -> Schedule:
-    values: dict[str, Any] = {}
-    for name, value in _pairs("--schedule", text, [x.name for x in fields(Schedule)]).items():
-        if name == "fused":
-            values[name] = {"true": True, "false": False}.get(value.lower(), value)
-        else:
-            counts = tuple(_count("--schedule", name, part) for part in value.split("x"))
-            values[name] = counts if len(counts) > 1 else counts[0]
-    return Schedule(**values)
-
-
 def _dims_names(described: Description) -> dict[str, str]:
     """What --dims calls each dynamic axis: its role, unless that has several."""
     names: dict[str, str] = {}
@@ -266,8 +223,10 @@ def _dims_names(described: Description) -> dict[str, str]:
 def _dims(described: Description, text: str | None) -> dict[str, int]:
     roles, names = described.op.roles._asdict(), _dims_names(described)
     sizes = {}
-    for name, value in _pairs("--dims", text, [*dict.fromkeys([*roles, *described.sizes])]).items():
-        size, axes = _count("--dims", name, value), roles.get(name, (name,))
+    for name, value in pairs_of(
+        "--dims", text, [*dict.fromkeys([*roles, *described.sizes])]
+    ).items():
+        size, axes = count_of("--dims", name, value), roles.get(name, (name,))
         if name in names or name in described.dynamic:
             sizes[names.get(name, name)] = size
         elif several := [axis for axis in axes if axis in described.dynamic]:

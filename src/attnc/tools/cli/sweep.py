@@ -17,7 +17,7 @@ from attnc.calls.type_names import ELEMENT_TYPES
 from attnc.errors import InputError
 from attnc.ir.dtypes import FLOATS
 from attnc.op.schedule import Schedule
-from attnc.tools.cli.source import parse_schedule
+from attnc.tools.cli.flags import flag, is_count, parse_schedule
 from attnc.tools.cli.terminal import duration, show, show_table, tell
 from attnc.tools.sweep.findings import Findings, by_problem, findings
 from attnc.tools.sweep.grid import Study
@@ -25,15 +25,12 @@ from attnc.tools.sweep.measure import described, measure, setting_of
 from attnc.tools.sweep.results import Results, Row, claimed
 
 _LARGEST = 1 << 28
+_LIST = "N,..."
 _QUESTIONS = {
     "fusing": "fused over decomposed",
     "static": "static over dynamic lengths",
     "default": "the compiler's tile over the best",
 }
-
-
-def _flag(name: str, text: str, metavar: str = "N,...") -> Any:
-    return typer.Option(name, help=text, metavar=metavar)
 
 
 def _listed(values: Sequence[int | None], word: str = "") -> str:
@@ -44,24 +41,22 @@ def sweep(
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FOLDER", help="For the CSV and the plots.")
     ],
-    queries: Annotated[str, _flag("--queries", "self is as many as there are keys.")] = _listed(
-        Study.queries, "self"
-    ),
-    keys: Annotated[str, _flag("--keys", "Key lengths.")] = _listed(Study.keys),
-    head_dims: Annotated[str, _flag("--head-dims", "Head sizes.")] = _listed(Study.head_dims),
-    tiles: Annotated[str, _flag("--tiles", "Query tiles; auto is the compiler's.")] = _listed(
+    queries: Annotated[
+        str, flag("--queries", "self is as many as there are keys.", _LIST)
+    ] = _listed(Study.queries, "self"),
+    keys: Annotated[str, flag("--keys", "Key lengths.", _LIST)] = _listed(Study.keys),
+    head_dims: Annotated[str, flag("--head-dims", "Head sizes.", _LIST)] = _listed(Study.head_dims),
+    tiles: Annotated[str, flag("--tiles", "Query tiles; auto is the compiler's.", _LIST)] = _listed(
         Study.tiles, "auto"
     ),
-    heads: Annotated[int, _flag("--heads", "Enough to fill the device.", "N")] = Study.heads,
-    dtype: Annotated[str, _flag("--type", "Of Q, K and V.", "TYPE")] = Study.dtype.name,
-    causal: Annotated[
-        bool, typer.Option("--causal", help="Hide the keys after each query.")
-    ] = False,
-    target: Annotated[str, _flag("--target", "See `attnc targets`.", "NAME")] = Study.target,
+    heads: Annotated[int, flag("--heads", "Enough to fill the device.", "N")] = Study.heads,
+    dtype: Annotated[str, flag("--type", "Of Q, K and V.", "TYPE")] = Study.dtype.name,
+    causal: Annotated[bool, flag("--causal", "Hide the keys after each query.")] = False,
+    target: Annotated[str, flag("--target", "See `attnc targets`.", "NAME")] = Study.target,
     schedule: Annotated[
-        str | None, _flag("--schedule", "Fields to fix, as key_tile=64.", "TILES")
+        str | None, flag("--schedule", "Fields to fix, as key_tile=64.", "TILES")
     ] = None,
-    memory_limit: Annotated[int | None, _flag("--memory-limit", "As for compile.", "BYTES")] = None,
+    memory_limit: Annotated[int | None, flag("--memory-limit", "As for compile.", "BYTES")] = None,
 ) -> None:
     """Measure query tiles, fused against decomposed, and static against dynamic lengths.
 
@@ -93,8 +88,7 @@ def _counts(flag: str, text: str, word: str | None = None) -> tuple[Any, ...]:
     """`word` gives None."""
     parts = "".join(text.split()).split(",")
     for part in parts:
-        is_count = part.isascii() and part.isdigit() and len(part) < 10
-        if part != word and not (is_count and 1 <= int(part) <= _LARGEST):
+        if part != word and not (is_count(part) and 1 <= int(part) <= _LARGEST):
             raise InputError(
                 f"{flag} has {part!r}; give whole numbers from 1 to {_LARGEST:,}"
                 + (f", or {word}." if word else ".")

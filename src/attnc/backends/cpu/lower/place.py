@@ -11,11 +11,12 @@ from collections.abc import Iterable, Sequence
 from attnc.backends.access import contiguous_axis, indices_of, lookahead, source_load, upcoming_of
 from attnc.backends.cpu.lower.fuse import fuse
 from attnc.backends.cpu.lower.orient import Orientation
-from attnc.backends.cpu.lower.products import Product, power_of_two_above
+from attnc.backends.cpu.lower.products import Product
 from attnc.backends.cpu.lower.steps import Access, Buffer, Control, Nest, Sink, Step
 from attnc.backends.targets.cpu import Cpu
 from attnc.ir import ops
 from attnc.ir.builder import building
+from attnc.ir.counts import log2
 from attnc.ir.dtypes import F32
 from attnc.ir.nodes import Axis, Block, Op, Value, union
 
@@ -157,7 +158,7 @@ class _Placer:
     def _width(self, lane: Axis, value: Value, parts: list[Value]) -> int:
         widest = max((part.dtype for part in parts), key=lambda dtype: dtype.size_bytes)
         panel = self._target.panel(value.dtype if value.dtype.is_float else widest)
-        return min(panel, _WIDEST_NEST, power_of_two_above(lane.size))
+        return min(panel, _WIDEST_NEST, 1 << log2(lane.size))
 
 
 def _pointwise(sources: dict[Value, Buffer], value: Value) -> set[Buffer]:

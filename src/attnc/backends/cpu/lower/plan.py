@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 from attnc.backends.arena import pack
 from attnc.backends.cpu.lower.steps import Buffer, Control, Nest, Step, nests_in
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES
+from attnc.ir.counts import round_up
 from attnc.ir.nodes import Axis
 
 
@@ -134,7 +135,7 @@ def _room(nests: list[Nest]) -> dict[Axis, int]:
             steps.append((product.over, product.vector_lanes if product.dot else 1))
         for axis, step in steps:
             if axis is not None:
-                room[axis] = max(room.get(axis, 0), _round_up(axis.size, step))
+                room[axis] = max(room.get(axis, 0), round_up(axis.size, step))
     return room
 
 
@@ -155,7 +156,7 @@ def _shape(buffer: Buffer, room: dict[Axis, int], step: int) -> _Shape:
         other, lane = buffer.order
         lanes = min(step, room.get(lane, lane.size))
         strides = {lane: size_bytes, other: size_bytes * lanes}
-        panel_bytes = _round_up(strides[other] * room.get(other, other.size), CACHE_LINE_BYTES)
+        panel_bytes = round_up(strides[other] * room.get(other, other.size), CACHE_LINE_BYTES)
         panel = Panel(step, panel_bytes)
         return _Shape(panel_bytes * -(-room.get(lane, lane.size) // step), strides, panel)
     for axis in reversed(buffer.order):
@@ -163,8 +164,4 @@ def _shape(buffer: Buffer, room: dict[Axis, int], step: int) -> _Shape:
             size_bytes += CACHE_LINE_BYTES  # an odd number of lines spreads a column over all sets
         strides[axis] = size_bytes
         size_bytes *= room.get(axis, axis.size)
-    return _Shape(_round_up(size_bytes, CACHE_LINE_BYTES), strides)
-
-
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+    return _Shape(round_up(size_bytes, CACHE_LINE_BYTES), strides)

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from attnc.backends.access import contiguous_axis, source_load
 from attnc.backends.targets.cpu import Cpu
+from attnc.ir.counts import log2
 from attnc.ir.nodes import Axis, Op, Value
 
 _STREAMING_ROWS = 4  # a block's rows when the vectors come from memory, and need registers too
@@ -45,10 +46,6 @@ class Product:
         return axis if axis in operand.axes else None
 
 
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def _power_of_two_below(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
@@ -72,13 +69,13 @@ def choose_product(op: Op, target: Cpu, is_streamed: Callable[[Value], bool]) ->
     per_row = _power_of_two_below(min(8, target.block_rows * target.block_vectors // block_rows))
     lanes = target.lanes(result.dtype)
     if dot:
-        lanes = min(lanes, power_of_two_above(over.size))
+        lanes = min(lanes, 1 << log2(over.size))
         # Few rows at a time keep the reads nearly in order. Short sums overlap with the next
         # block's; long ones need more of their own to hide the latency.
         block_lanes = min(per_row, lanes, 2 if over.size <= 32 * lanes else 4)
     else:
         block_lanes = target.panel(result.dtype) if hinted else per_row * lanes
-    block_lanes = min(block_lanes, power_of_two_above(lane.size)) if lane else 1
+    block_lanes = min(block_lanes, 1 << log2(lane.size)) if lane else 1
 
     def is_direct(x: Value) -> bool:
         if not dot and lane not in x.axes:

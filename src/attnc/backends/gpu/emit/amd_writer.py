@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from attnc.backends.gpu.emit.writer import GLOBAL, GpuWriter, Typed, type_of
+from attnc.backends.gpu.emit.writer import GLOBAL, GpuWriter, Typed
+from attnc.backends.llvm.writer import type_of
 from attnc.backends.targets.gpu import MFMA, MFMA_WIDE, WMMA_11, WMMA_12
 from attnc.ir.dtypes import BF16, F16
 from attnc.ir.nodes import Op, Shared, Tensor, Value
@@ -68,7 +69,7 @@ class AmdWriter(GpuWriter):
     def use(self, value: Value, lanes: int = 1) -> str:
         """A parameter is read where it is used. Read at the start, all would hold registers."""
         if value.op and value.kind in ("param", "stride"):
-            self.names[value] = self.machine_op(value.op) or ""
+            self.names[value] = self.parameter(value.op)
         return super().use(value, lanes)
 
     def number(self, kind: str, position: int) -> str:
@@ -90,8 +91,7 @@ class AmdWriter(GpuWriter):
         how they bring a tile into shared memory, say that all loads have arrived afterwards.
         """
         names = super().branch(op)
-        inside = [inner for block in op.blocks for inner in block.walk()]
-        steps = {(inner.name, type(inner.attrs.get("memory"))) for inner in inside}
+        steps = {(inner.name, type(inner.attrs.get("memory"))) for inner in op.inside()}
         if not names and steps >= {("get", Tensor), ("put", Shared)}:
             self.call("void", *_WAIT_FOR_LOADS[self.target.name[:-2]])
         return names

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from attnc.ir.counts import round_up
+
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
@@ -61,7 +63,7 @@ def metadata(code: bytes) -> dict[str, Any]:
     """The note in which the compiler describes each kernel to the runtime."""
     note = next(section.data for section in _sections(code) if section.kind == _NOTE)
     name_bytes, size_bytes, _ = struct.unpack_from("<III", note)
-    start = 12 + _round_up(name_bytes, 4)
+    start = 12 + round_up(name_bytes, 4)
     described: dict[str, Any] = msgpack.unpackb(note[start : start + size_bytes])
     return described
 
@@ -93,7 +95,9 @@ def link(code: bytes) -> bytes:
     position = _HEADER.size + _SEGMENTS * _SEGMENT.size
     for section in sections[1:]:
         starts_segment = section in (text[0], dynamic)
-        section.offset = _round_up(position, _PAGE_BYTES if starts_segment else section.alignment)
+        section.offset = round_up(
+            position, _PAGE_BYTES if starts_segment else section.alignment or 1
+        )
         position = section.end
 
     _relocate(given, symbols)
@@ -105,10 +109,6 @@ def link(code: bytes) -> bytes:
     tags += [_DT_STRTAB, dynstr.offset, _DT_STRSZ, len(names)]
     struct.pack_into(f"<{len(tags)}Q", dynamic.data, 0, *tags)
     return _file(code, sections, b"".join(_segments(loaded)))
-
-
-def _round_up(number: int, step: int) -> int:
-    return number + -number % max(step, 1)
 
 
 def _sections(code: bytes) -> list[_Section]:
@@ -150,7 +150,7 @@ def _segments(loaded: list[list[_Section]]) -> Iterator[bytes]:
 
 
 def _file(code: bytes, sections: list[_Section], segments: bytes) -> bytes:
-    image, rows, title = bytearray(_round_up(sections[-1].end, 8)), [], 0
+    image, rows, title = bytearray(round_up(sections[-1].end, 8)), [], 0
     for x in sections:
         image[x.offset : x.end] = x.data
         place = (x.offset if x.flags & _ALLOC else 0, x.offset, len(x.data))

@@ -12,12 +12,13 @@ import llvmlite.binding as llvm
 from attnc.backends import abi
 from attnc.backends.gpu.emit.amd_writer import AmdWriter
 from attnc.backends.gpu.emit.nvidia_writer import NvidiaWriter
-from attnc.backends.gpu.emit.writer import GpuWriter, size_bytes
+from attnc.backends.gpu.emit.writer import GpuWriter
 from attnc.backends.guards import exclusive
 from attnc.backends.llvm.machine_code import Machine
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.ir.dtypes import BF16, F16, F32
+from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Kernel, Op, Program
 from attnc.ir.verify import MalformedProgram
 
@@ -74,20 +75,18 @@ def _check(kernel: Kernel, chip: Gpu) -> None:
 
 def _has_instruction(op: Op, chip: Gpu) -> bool:
     match op.name:
-        case "get":
-            return size_bytes(op.results[0]) in (1, 2, 4, 8, 16)
-        case "put":
-            return size_bytes(op.operands[0]) in (1, 2, 4, 8, 16)
+        case "get" | "put":
+            return access_bytes(op) in (1, 2, 4, 8, 16)
         case "copy":
             return chip.copies_async and op.attrs["size_bytes"] in (4, 8, 16)
         case "wait":
             return chip.copies_async
         case "get_matrices":
-            return chip.gets_matrices and size_bytes(op.results[0]) in (4, 8, 16)
+            return chip.gets_matrices and op.results[0].size_bytes in (4, 8, 16)
         case "exchange":
-            return size_bytes(op.results[0]) == 4 and 0 <= op.attrs["mask"] < chip.lanes
+            return op.results[0].size_bytes == 4 and 0 <= op.attrs["mask"] < chip.lanes
         case "uniform":
-            return size_bytes(op.results[0]) == 4
+            return op.results[0].size_bytes == 4
         case "quick_exp2":
             return op.results[0].dtype is F32 and op.results[0].lanes == 1
         case "mma" if matrix := chip.matrix:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from attnc.backends.gpu.emit.writer import GpuWriter, Typed, size_bytes, type_of, words_type
+from attnc.backends.gpu.emit.writer import GpuWriter, Typed, words_type
+from attnc.backends.llvm.writer import type_of
 from attnc.ir.dtypes import F16
 from attnc.ir.nodes import Op, Value
 
@@ -41,7 +42,7 @@ class NvidiaWriter(GpuWriter):
     def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
         """LLVM has no way to ask for a predicated instruction but to spell it out."""
         (result,), written = op.results, op.attrs["memory"].written
-        size = size_bytes(result)
+        size = result.size_bytes
         count = max(1, size // 4)
         outputs = [f"${i}" for i in range(count)]
         registers = outputs[0] if count == 1 else "{" + ", ".join(outputs) + "}"
@@ -64,7 +65,7 @@ class NvidiaWriter(GpuWriter):
         return [self.assign(f"extractvalue {kind} {record}, {i}") for i in range(count)]
 
     def _from_words(self, record: str, result: Value) -> str:
-        count = size_bytes(result) // 4
+        count = result.size_bytes // 4
         words = self.vector("i32", self._fields(record, "i32", count))
         return self.bits((words_type(count), words), type_of(result))
 

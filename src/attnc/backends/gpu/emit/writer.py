@@ -8,22 +8,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from attnc.backends import abi
-from attnc.backends.llvm.writer import FunctionWriter, type_name, type_suffix
+from attnc.backends.llvm.writer import FunctionWriter, type_name, type_of
 from attnc.backends.targets.gpu import Gpu
-from attnc.ir.dtypes import BF16, F32, F64
+from attnc.ir.dtypes import BF16, F32
 from attnc.ir.nodes import Kernel, Op, Program, Shared, Tensor, Value
 from attnc.ir.prune import live
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 Typed = tuple[str, str]  # a type and a value
-
-
-def size_bytes(value: Value) -> int:
-    return value.dtype.size_bytes * value.lanes
-
-
-def type_of(value: Value) -> str:
-    return type_name(value.dtype, value.lanes)
 
 
 def words_type(count: int) -> str:
@@ -44,9 +36,8 @@ class GpuWriter(FunctionWriter):
     def __init__(
         self, declarations: dict[str, None], program: Program, kernel: Kernel, target: Gpu
     ) -> None:
-        super().__init__(declarations)
+        super().__init__(declarations, abi.gpu_signature(program))
         self.program, self.kernel, self.target = program, kernel, target
-        self._words = abi.gpu_signature(program).words
 
     @abstractmethod
     def attributes(self) -> str:
@@ -75,7 +66,7 @@ class GpuWriter(FunctionWriter):
         return "\n".join([header, *self.lines, "}"])
 
     def _parameter(self, name: str, word: int = 0) -> str:
-        return f"%word{self._words[name] + word}"
+        return f"%word{self.words[name] + word}"
 
     def _parameters(self) -> list[str]:
         parameters = []
@@ -94,19 +85,7 @@ class GpuWriter(FunctionWriter):
     # Parameters.
 
     def number(self, kind: str, position: int) -> str:
-        """The parameter at `position`, which is not an address."""
         return f"%word{position}"
-
-    def write_param(self, op: Op) -> str:
-        dtype = op.results[0].dtype
-        word = self.number("double" if dtype.is_float else "i64", self._words[op.attrs["name"]])
-        if dtype.size_bytes == 8:
-            return word
-        narrow = "fptrunc double" if dtype.is_float else "trunc i64"
-        return self.assign(f"{narrow} {word} to {type_name(dtype)}")
-
-    def write_stride(self, op: Op) -> str:
-        return self.number("i64", self._words[op.attrs["tensor"].name] + 1 + op.attrs["dim"])
 
     def write_present(self, op: Op) -> str:
         return self.assign(f"icmp ne {GLOBAL} {self._parameter(op.attrs['tensor'].name)}, null")
@@ -136,20 +115,10 @@ class GpuWriter(FunctionWriter):
         brain = wide.replace("float", "bfloat")
         if value.dtype is BF16:
             name = self.assign(f"fpext {brain} {self.bits(self.typed(value), brain)} to {wide}")
-            if result.dtype is F32:
-                return name
-            if result.dtype.is_float:
-                instruction = "fpext" if result.dtype is F64 else "fptrunc"
-                return self.assign(f"{instruction} {wide} {name} to {type_of(result)}")
-            how = "fptosi" if result.dtype.kind == "int" else "fptoui"
-            suffix = ".".join(type_suffix(dtype, value.lanes) for dtype in (result.dtype, F32))
-            return self.call(type_of(result), f"llvm.{how}.sat.{suffix}", [(wide, name)])
+            return self.converted((wide, name), F32, result)
         assert value.dtype is F32, "only f32 is rounded to bf16"
         rounded = self.assign(f"fptrunc {wide} {self.use(value)} to {brain}")
         return self.bits((brain, rounded), type_of(result))
-
-    def bits(self, value: Typed, kind: str) -> str:
-        return value[1] if value[0] == kind else self.assign(f"bitcast {' '.join(value)} to {kind}")
 
     def elements(self, value: Typed) -> list[str]:
         kind, name = value
@@ -179,7 +148,7 @@ class GpuWriter(FunctionWriter):
 
     def load(self, result: Value, pointer: Typed) -> str:
         return self.assign(
-            f"load {type_of(result)}, {' '.join(pointer)}, align {size_bytes(result)}"
+            f"load {type_of(result)}, {' '.join(pointer)}, align {result.size_bytes}"
         )
 
     def write_get(self, op: Op) -> str:
@@ -199,7 +168,7 @@ class GpuWriter(FunctionWriter):
 
         def store() -> list[str]:
             pointer = " ".join(self.pointer(op.attrs["memory"], self.use(offset)))
-            self.line(f"store {' '.join(self.typed(value))}, {pointer}, align {size_bytes(value)}")
+            self.line(f"store {' '.join(self.typed(value))}, {pointer}, align {value.size_bytes}")
             return []
 
         if where.constant:

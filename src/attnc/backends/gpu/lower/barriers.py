@@ -8,11 +8,10 @@ twice: where it begins, and at the `wait` by which it has arrived.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
-from attnc.backends.gpu.lower.plan import buffers_of, with_results
+from attnc.backends.gpu.lower.plan import buffers_of
 from attnc.ir.nodes import Block, Kernel, Op, Shared
 
 _Accesses: TypeAlias = frozenset[tuple[Literal["read", "write"], Shared]]
@@ -49,9 +48,7 @@ class _Placer:
             blocks, ends = zip(*(self.block(block, recent) for block in op.blocks), strict=True)
             after: _Accesses = frozenset().union(*ends)
             if op.name == "if" or after <= recent:
-                return with_results(
-                    replace(op, blocks=blocks)
-                ), after if op.name == "if" else recent
+                return op.changed(blocks=blocks), after if op.name == "if" else recent
             recent |= after  # a trip begins where the one before it ended
 
     def _of(self, op: Op) -> _Accesses:
@@ -62,8 +59,7 @@ class _Placer:
         return self._accesses[op]
 
     def _is_one_access(self, op: Op) -> bool:
-        inside: Iterable[Op] = (each for block in op.blocks for each in block.walk())
-        waits = any(each.name in ("wait", "barrier") for each in inside)
+        waits = any(each.name in ("wait", "barrier") for each in op.inside())
         return not waits and not self._clash(self._of(op), self._of(op))
 
     def _clash(self, earlier: _Accesses, later: _Accesses) -> bool:

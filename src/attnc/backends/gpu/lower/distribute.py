@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from attnc.backends.gpu.lower import numbers
 from attnc.backends.gpu.lower.elements import Elements
-from attnc.backends.gpu.lower.layout import Grid, Layout, log2
+from attnc.backends.gpu.lower.layout import Grid, Layout
 from attnc.backends.gpu.lower.products import Product
 from attnc.backends.gpu.lower.reductions import reduce
 from attnc.backends.gpu.lower.relay import Relay
@@ -23,6 +23,7 @@ from attnc.backends.gpu.lower.uses import Uses, captured, is_foreseeable
 from attnc.backends.targets.gpu import Gpu
 from attnc.ir import ops
 from attnc.ir.builder import building
+from attnc.ir.counts import log2
 from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Block, Kernel, Op, Program, Value
 
@@ -241,8 +242,7 @@ class _Kernel:
         return legs or next(filter(None, (self._legs(loop, arm) for arm in arms)), [])
 
     def _products_in(self, op: Op) -> Iterator[Product]:
-        inside = (each for block in op.blocks for each in block.walk())
-        return (self._products[each] for each in inside if each in self._products)
+        return (self._products[each] for each in op.inside() if each in self._products)
 
 
 def _stage_now(here: Elements, stages: Sequence[Stage]) -> None:

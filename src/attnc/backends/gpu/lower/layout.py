@@ -23,6 +23,7 @@ from typing import NamedTuple, TypeAlias
 
 from attnc.backends.targets.gpu import Fragment, Gpu, Matrix
 from attnc.ir import gpu_ops, ops
+from attnc.ir.counts import log2, round_up
 from attnc.ir.dtypes import I32
 from attnc.ir.nodes import Axis, Value
 
@@ -194,12 +195,3 @@ class Layout:
         if axis in self.major:
             return self.grid.down(axis.size)
         return self.grid.across(axis.size, contracted=axis in self.contracted)
-
-
-def log2(count: int) -> int:
-    """Rounded up."""
-    return (count - 1).bit_length()
-
-
-def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step

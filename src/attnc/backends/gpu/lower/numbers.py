@@ -107,8 +107,7 @@ def without_infinities(prelude: Block) -> Block:
         if op.name != "const" or math.isfinite(number := op.attrs["value"]):
             return op
         number = 0.0 if math.isnan(number) else math.copysign(_STAND_IN, number)
-        op.results[0].op = changed = replace(op, attrs={"value": number})
-        return changed
+        return op.changed(attrs={"value": number})
 
     return replace(prelude, ops=tuple(map(finite, prelude.ops)))
 

@@ -49,7 +49,7 @@ def _lifetimes(body: Block, overlays: bool) -> dict[Shared, tuple[int, int]]:
         for buffer in buffers_of(op):
             lives[buffer] = (lives.get(buffer, (time,))[0], time)
     loops = [
-        (time, time + sum(1 for _ in op.blocks[0].walk()))
+        (time, time + sum(1 for _ in op.inside()))
         for time, op in enumerate(order)
         if op.name == "for"
     ]
@@ -65,16 +65,9 @@ def _lifetimes(body: Block, overlays: bool) -> dict[Shared, tuple[int, int]]:
 def _renamed(block: Block, names: Mapping[Shared, Shared]) -> Block:
     def rename(op: Op) -> Op:
         if op.blocks:
-            return with_results(replace(op, blocks=tuple(_renamed(x, names) for x in op.blocks)))
+            return op.changed(blocks=tuple(_renamed(x, names) for x in op.blocks))
         if buffers := buffers_of(op):
-            return with_results(replace(op, attrs={**op.attrs, "memory": names[buffers[0]]}))
+            return op.changed(attrs={**op.attrs, "memory": names[buffers[0]]})
         return op
 
     return replace(block, ops=tuple(map(rename, block.ops)))
-
-
-def with_results(op: Op) -> Op:
-    """Make a changed operation the definition of its results."""
-    for value in op.results:
-        value.op = op
-    return op

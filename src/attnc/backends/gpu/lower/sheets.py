@@ -14,8 +14,9 @@ from functools import cache
 from typing import NamedTuple, TypeVar
 
 from attnc.backends.gpu.lower.elements import Place
-from attnc.backends.gpu.lower.layout import ByThread, round_up
+from attnc.backends.gpu.lower.layout import ByThread
 from attnc.backends.targets.gpu import Gpu
+from attnc.ir.counts import round_up
 from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Axis, Shared, Value
 

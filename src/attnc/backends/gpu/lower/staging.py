@@ -16,9 +16,10 @@ from attnc.backends import convert
 from attnc.backends.access import contiguous_axis, indices_of
 from attnc.backends.gpu.lower import tensors
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
-from attnc.backends.gpu.lower.layout import ByThread, Grid, log2
+from attnc.backends.gpu.lower.layout import ByThread, Grid
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
 from attnc.ir import gpu_ops, ops
+from attnc.ir.counts import log2
 from attnc.ir.dtypes import BOOL, F32, I32, DType
 from attnc.ir.lane_ops import quotient
 from attnc.ir.nodes import Axis, Op, Value

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from attnc.backends.gpu.wgsl.wgsl_abi import FIRST_TENSOR_BINDING
+from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Op, Program, Shared, Tensor
 
 
@@ -36,11 +37,6 @@ class Variable:
         if self.atomic:
             return f"atomic<{self.scalar}>"
         return self.scalar if self.lanes == 1 else f"vec{self.lanes}<{self.scalar}>"
-
-
-def size_bytes(access: Op) -> int:
-    value = access.results[0] if access.name == "get" else access.operands[0]
-    return value.lanes * value.dtype.size_bytes
 
 
 class Memory:
@@ -92,7 +88,7 @@ def _key(memory: Tensor | Shared) -> str:
 def _width_bytes(accesses: Iterable[Op]) -> int:
     sizes = defaultdict(list)
     for op in accesses:
-        sizes[op.name].append(size_bytes(op))
+        sizes[op.name].append(access_bytes(op))
     return min(sizes["put"]) if "put" in sizes else max(sizes["get"])
 
 

@@ -47,8 +47,7 @@ def _parameters(signature: abi.Signature) -> str:
 
 
 def _entry(program: Program, kernel: Kernel, memory: Memory, target: Gpu) -> str:
-    used = {x for op in kernel.body.walk() for x in op.operands}
-    used.update(x for op in kernel.body.walk() for block in op.blocks for x in block.yields)
+    used = {x for op in kernel.body.ops for x in op.uses()}
     prelude = live(Block((), program.prelude.ops, ()), used)
     writer = KernelWriter(memory, paired_values(prelude, kernel.body))
     writer.values[kernel.body.arguments[0]] = [Scalar("item", "i32")]

@@ -11,9 +11,10 @@ from contextlib import contextmanager
 
 from attnc.backends.gpu.wgsl import arithmetic
 from attnc.backends.gpu.wgsl.arithmetic import PAIR, Scalar, held_as, literal
-from attnc.backends.gpu.wgsl.memory import Memory, Variable, identifier, size_bytes
+from attnc.backends.gpu.wgsl.memory import Memory, Variable, identifier
 from attnc.backends.gpu.wgsl.widths import WRAPPING, is_long
 from attnc.ir.dtypes import BOOL, F16, F32, INDEX, DType
+from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Block, Op, Shared, Value
 from attnc.ir.verify import ELEMENTWISE, MalformedProgram
 
@@ -176,17 +177,19 @@ class KernelWriter:
         (offset, where), (result,) = op.operands, op.results
         variable, at = self._place(op, offset)
         if where.constant:
-            units = self._read(variable, at, size_bytes(op))
+            units = self._read(variable, at, access_bytes(op))
         else:
-            count = max(size_bytes(op) // variable.scalar_bytes, 1)
+            count = max(access_bytes(op) // variable.scalar_bytes, 1)
             zero = f"{variable.scalar}()"
             units = [self._define(zero, variable.scalar, how="var").text for _ in range(count)]
             with self._only(where):
-                for unit, text in zip(units, self._read(variable, at, size_bytes(op)), strict=True):
+                for unit, text in zip(
+                    units, self._read(variable, at, access_bytes(op)), strict=True
+                ):
                     self._line(f"{unit} = {text};")
         if variable.scalar == "f16":
             return [self._half(f"pack2x16float(vec2(f32({x}), 0f))", f"f32({x})") for x in units]
-        if size_bytes(op) < 4:
+        if access_bytes(op) < 4:
             units = [self._define(f"{units[0]} >> (({at} & 3u) * 8u)", "u32").text]
         words = [Scalar(unit, variable.scalar) for unit in units]
         return [self._from_words(words, result, lane) for lane in range(result.lanes)]
@@ -234,9 +237,9 @@ class KernelWriter:
         index = f"{at} >> {variable.element_bytes.bit_length() - 1}u"
         units = self._to_units(self.values[value], value.dtype, variable)
         with self._only(where):
-            if variable.atomic and size_bytes(op) < 4:
+            if variable.atomic and access_bytes(op) < 4:
                 word, shift = f"&{variable.name}[{index}]", f"(({at} & 3u) * 8u)"
-                self._line(f"atomicAnd({word}, ~({256 ** size_bytes(op) - 1:#x}u << {shift}));")
+                self._line(f"atomicAnd({word}, ~({256 ** access_bytes(op) - 1:#x}u << {shift}));")
                 self._line(f"atomicOr({word}, ({units[0]}) << {shift});")
                 return
             for step in range(len(units) // variable.lanes):
