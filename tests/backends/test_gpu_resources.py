@@ -1,5 +1,6 @@
 """GPU kernels fit their chips, by what the built code itself declares."""
 
+import itertools
 import re
 
 import numpy as np
@@ -60,7 +61,7 @@ def test_at_the_limit_of_the_chip_nothing_spills(target, d, dtype, queries):
     assert -(-d // lowered.tiling.value_tile) <= -(-d // 128)
 
 
-@pytest.mark.parametrize(("target", "d"), first(4, zip(GPUS, HEAD_SIZES[6:], strict=True)))
+@pytest.mark.parametrize(("target", "d"), first(4, zip(GPUS, itertools.cycle(HEAD_SIZES[6:]))))
 def test_a_small_limit(target, d):
     assert_fits(Lowered(target, *operands(d), memory_limit=16_384), 16_384, may_spill=True)
 
