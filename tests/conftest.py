@@ -4,9 +4,9 @@ import os
 import numpy as np
 import pytest
 
-from attnc.calls import api
 from attnc.compiler.compile import compiled_op
 from attnc.runtime import cores
+from attnc.runtime.binder import forget_calls
 
 pytest.register_assert_rewrite("support")
 
@@ -33,6 +33,12 @@ def _private_cache(tmp_path_factory):
 def _default_threads(monkeypatch):
     """Undoes any `set_num_threads`."""
     monkeypatch.setattr(cores, "_chosen", None)
+
+
+@pytest.fixture(autouse=True)
+def _no_binders():
+    """A binder keeps its device, and whatever an earlier test put in the place of something."""
+    forget_calls()
 
 
 @pytest.fixture
@@ -62,7 +68,7 @@ class Compiles:
     def forget(self):
         """Leave only the disk cache, as a new process would find it."""
         compiled_op.cache_clear()
-        api.forget_calls()
+        forget_calls()
 
 
 @pytest.fixture

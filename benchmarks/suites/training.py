@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import attnc
-from attnc.runtime import launch
+from attnc.runtime.devices import processor
 from attnc.tools.timing import alternate, speedup
 from benchmarks.harness import tables
 from benchmarks.harness.flags import add_count, add_names
@@ -74,7 +74,7 @@ def scratch():
     for length in (2048, 4096, 8192):
         arrays = inputs(torch.float32, 1, 8, 8, length, length, 64)
         step(attnc.attention, [x[:, :, :64] for x in arrays], arrays[0][:, :, :64])
-        launch._spare.clear()
+        processor._spare.clear()
         tracemalloc.start()
         step(attnc.attention, arrays, arrays[0])
         peak_bytes = tracemalloc.get_traced_memory()[1]

@@ -8,7 +8,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from attnc.calls.api import attention, paged_attention, reference, varlen_attention
-from attnc.calls.kernel import compile, describe, load
+from attnc.calls.kernel import _restore_kernel, compile, describe, load  # noqa: F401
 from attnc.calls.merging import merge
 from attnc.calls.mods.tracing import table
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError

@@ -7,8 +7,8 @@ from support.arrays import qkv, unaligned
 
 import attnc
 from attnc.backends.targets.gpu import GPUS
+from attnc.calls.devices import Emulated
 from attnc.calls.merging import merge_on
-from attnc.runtime.devices import Emulated
 
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 

@@ -18,8 +18,7 @@ from support.stand_in.tensors import on_cards
 from torch.nn.attention.flex_attention import BlockMask
 
 import attnc
-from attnc.calls import gradients
-from attnc.runtime import devices
+from attnc.calls import devices, gradients
 from attnc.runtime.arrays.view import view_of
 from attnc.torch import flex_attention
 
@@ -244,7 +243,6 @@ def test_a_repeated_call_reads_its_own_lengths(rng, gpu, shape):
         (lengths,) = gpu.send(np.full(shape, length, "i4"))
         result = attnc.attention(*tensors, kv_lengths=lengths, schedule=SMALL)
         assert_accurate(home(result), *given, kv_lengths=length)
-    assert not hasattr(gpu, "driver") or len(attnc.calls.api._recent) == len(shape)
 
 
 @pytest.mark.thorough

@@ -12,7 +12,7 @@ from support.stand_in.driver import FREE_BYTES
 
 import attnc
 from attnc.backends.targets.gpu import GPUS
-from attnc.runtime import devices
+from attnc.calls import devices
 from attnc.runtime.arrays.dlpack import _capsule_name, _capsule_pointer, _Tensor
 from attnc.runtime.devices import cards
 from attnc.tools.cli.targets import show_targets
@@ -40,7 +40,7 @@ def test_host_arrays_go_there_and_back(rng, install, target, capsys):
     assert sum("ModuleLoad" in name for name in driver.calls) == 1
     assert attnc.attention(*arrays(rng, queries=0), **given).shape == (2, 1, 0, 16)
     assert not attnc.attention(*arrays(rng, keys=0), **given).any()
-    assert devices.free_bytes(GPUS[target]) == FREE_BYTES
+    assert devices.find(GPUS[target]).free_bytes() == FREE_BYTES
     show_targets()
     assert f"Stand-in ({target}): runs {target}" in capsys.readouterr().out
 
@@ -170,7 +170,7 @@ def test_dlpack_arrays_are_read_where_they_lie(rng, install, target):
     result = attnc.attention(*there[:3], kv_lengths=there[3], schedule=SMALL)
     assert_accurate(result, q, k, v, kv_lengths=lengths)
     assert [x.card for x in driver.launches] == [1]
-    assert there[0].streams == [int(target == "sm_80")]
+    assert set(there[0].streams) == {int(target == "sm_80")}
     assert sum("HtoD" in name for name in driver.calls) == 2  # the lengths and the result
     assert np.array_equal(attnc.reference(*there[:3]), attnc.reference(q, k, v))
 

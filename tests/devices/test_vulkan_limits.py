@@ -194,7 +194,7 @@ def test_without_a_driver_a_kernel_compiles_and_running_says_what_to_install(tmp
 def test_a_forked_process_is_told_instead_of_hanging():
     adapter()
     said = run_python(
-        "import os, attnc.runtime.devices.vulkan as vulkan; vulkan.target()\n"
+        "import os, attnc; attnc.calls.devices.resolve('vulkan')\n"
         "if os.fork(): os.wait(); os._exit(0)"
         + _TRY
         + "import sys; sys.stdout.flush(); os._exit(0)"

@@ -18,9 +18,9 @@ from support.vulkan import adapter
 import attnc
 from attnc.backends.gpu.emit import hsaco
 from attnc.backends.launch_plan import evaluate
+from attnc.calls import devices
 from attnc.calls.saved import folder as saved
 from attnc.errors import DeviceError
-from attnc.runtime import devices
 
 # Written by release 0.1.0. Never write it again: users have such folders too.
 VERSION_1 = STORED / "format_1_ptx"
@@ -206,7 +206,7 @@ def test_a_missing_card_is_named_before_anything_is_compiled(cli, compiles, no_c
 def test_bench_on_vulkan(cli):
     adapter()
     (record,) = json.loads(cli("bench", SHAPE, "--target=vulkan", "--json").out)
-    assert record["device"] == devices.device_name(devices.resolve("vulkan"))
+    assert record["device"] == devices.find(devices.resolve("vulkan")).name
     assert record["threads"] is None and len(record["samples"]) == 7
     status, _, err = cli("bench", SHAPE, "--target=vulkan", "--against=torch")
     assert status == 2 and "leave out --against" in err

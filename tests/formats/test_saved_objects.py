@@ -18,7 +18,7 @@ from attnc.backends.targets import find_target
 from attnc.calls.kernel import Kernel
 from attnc.calls.plan import scalars_of
 from attnc.compiler.compile import compiled_op
-from attnc.runtime.launch import pack
+from attnc.runtime.devices.device import pack
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 CASES = {

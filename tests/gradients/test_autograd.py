@@ -9,9 +9,7 @@ from torch.autograd import forward_ad, gradcheck
 from torch.utils.checkpoint import checkpoint
 
 import attnc
-from attnc.calls.autograd import attend, draw_dropout
-from attnc.calls.gradients import Dropout
-from attnc.calls.options import Options
+from attnc.frontends.torch.custom_op import Settings, attend
 
 
 def leaves(*shapes, dtype=torch.float32):
@@ -29,8 +27,9 @@ def found(**tensors):
 
 def test_gradcheck_of_every_input_and_both_results():
     def attention(q, k, v, mask, sinks):
-        options = Options(mask=mask, sinks=sinks, softcap=2.0, window=(3, 1), q_offset="end")
-        return attend(q, k, v, options._replace(return_lse=True), Dropout(0.3, 7))
+        torch.manual_seed(7)
+        settings = Settings(dropout=0.3, left=3, right=1, q_offset=1, softcap=2.0)
+        return attend(q, k, v, mask, sinks, settings, needs_lse=True)
 
     shapes = (1, 4, 5, 3), (1, 2, 6, 3), (1, 2, 6, 2), (4, 1, 6), (4,)
     assert gradcheck(attention, leaves(*shapes, dtype=torch.float64))
@@ -131,7 +130,11 @@ def test_a_tensor_that_is_changed_in_place_is_noticed():
 @pytest.mark.thorough
 def test_checkpointing_replays_dropout():
     def loss(q, k, v):
-        return attend(q, k, v, Options(), draw_dropout(0.5)).square().sum()
+        return (
+            attnc.torch.scaled_dot_product_attention(q, k, v, None, 0.5, enable_gqa=True)
+            .square()
+            .sum()
+        )
 
     inputs, gradients = qkv(), []
     for run in (loss, lambda *xs: checkpoint(loss, *xs, use_reentrant=False)):

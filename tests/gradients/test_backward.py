@@ -18,8 +18,9 @@ from attnc.backends.targets.cpu import host
 from attnc.calls import gradients
 from attnc.calls import plan as execute
 from attnc.compiler.search import search
-from attnc.runtime import launch
+from attnc.runtime.binder import effect, forget_calls
 from attnc.runtime.checked_memory import CheckedMemory
+from attnc.runtime.devices import processor
 from attnc.runtime.interpreter import interpret
 
 TWO_SWEEPS = attnc.Schedule(query_tile=16, key_tile=12, head_tile=8, value_tile=8)
@@ -210,21 +211,22 @@ def test_bits_depend_on_neither_the_threads_nor_the_rest_of_the_batch(rng):
 def interpreting(monkeypatch, level):
     """Backward passes run in the interpreter, which checks each access and poisons scratch."""
 
-    def ready_for(call, options):
+    def plan_for(call, options):
+        plan = execute.plan_for(call, options)
         if not call.op.backward:
-            return execute.ready_for(call, options)
+            return plan
         schedule, cpu = options.schedule or attnc.Schedule(), host()
         lowering = search(call.op, schedule, cpu, cpu.memory_limit_bytes).lowering
 
-        def run(words, *_):
-            views = call.tensors | {x: call.tensors[x]._replace(address=at) for x, at in words}
+        @effect
+        def launch(jobs, views):
             arena_bytes = lowering.arena_bytes if level == "lane" else 0
-            interpret(getattr(lowering, level), views, execute.scalars_of(call), arena_bytes)
+            interpret(getattr(lowering, level), views, jobs[0].scalars, arena_bytes)
 
-        return SimpleNamespace(run=run)
+        return plan._replace(device=SimpleNamespace(launch=launch))
 
-    monkeypatch.setattr(gradients, "_recent", {})
-    monkeypatch.setattr(gradients, "ready_for", ready_for)
+    forget_calls()
+    monkeypatch.setattr(gradients, "plan_for", plan_for)
 
 
 @pytest.mark.parametrize(
@@ -262,7 +264,7 @@ def test_memory_is_linear_in_the_length(rng):
     def peak_bytes(length):
         q, k, v = qkv(rng, length, length, batch=(1,), heads=1, group=2)
         options = {"mask": np.zeros(length, np.float32), "window": (64, 0)}
-        launch._spare.clear()
+        processor._spare.clear()
         tracemalloc.start()
         try:
             both_passes(q, k, v, **options)

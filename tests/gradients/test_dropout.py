@@ -9,8 +9,8 @@ from support.dropout import check_dropout, mask_of
 
 import attnc
 from attnc.calls import gradients
-from attnc.calls.autograd import draw_dropout
 from attnc.calls.gradients import Dropout
+from attnc.runtime.binder import forget_calls
 
 
 def assert_standard_normal(scores):
@@ -56,7 +56,7 @@ def test_both_passes_drop_the_same_weights(rng):
 def test_a_repeated_call_takes_its_own_seed(rng):
     arrays = qkv(rng, 20, 30)
     first, second, third = (both_passes(*arrays, dropout=Dropout(0.5, x))[0] for x in (1, 2, 1))
-    gradients.forget_passes()
+    forget_calls()
     fresh, *_ = both_passes(*arrays, dropout=Dropout(0.5, 2))
     np.testing.assert_equal(first, third)
     np.testing.assert_equal(second, fresh)
@@ -71,14 +71,19 @@ def test_everything_may_be_dropped(rng):
 
 
 def test_seeds_come_from_torch():
+    q = torch.ones(1, 1, 16, 8).cumsum(2)
+
+    def dropped(p):
+        return attnc.torch.scaled_dot_product_attention(q * 0, q, q, dropout_p=p).tolist()
+
     torch.manual_seed(0)
-    first, second = draw_dropout(0.5), draw_dropout(0.5)
+    first, second = dropped(0.5), dropped(0.5)
     torch.manual_seed(0)
-    assert draw_dropout(0.0) is None
-    assert draw_dropout(0.5) == first != second
+    dropped(0.0)
+    assert dropped(0.5) == first != second
 
 
 @pytest.mark.parametrize("p", [-0.1, 1.5, np.nan, "half"])
 def test_a_bad_probability(p):
     with pytest.raises(attnc.InputError, match="dropout probability"):
-        draw_dropout(p)
+        gradients.forward(*np.ones((3, 2, 2), "f4"), dropout=Dropout(p, 0))

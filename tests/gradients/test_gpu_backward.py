@@ -10,7 +10,7 @@ from support.marks import thorough
 
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls import gradients
-from attnc.runtime.devices import Emulated
+from attnc.calls.devices import Emulated
 
 
 def on(name):

@@ -6,7 +6,7 @@ import torch
 from support.arrays import read_only
 
 import attnc
-from attnc.runtime.launch import Launch
+from attnc.runtime.devices import processor
 
 
 def zeros(*shape, dtype=np.float32):
@@ -18,7 +18,7 @@ Q, K, V = zeros(2, 4, 3, 8), zeros(2, 2, 5, 8), zeros(2, 2, 5, 8)
 
 @pytest.fixture(autouse=True)
 def _nothing_runs(monkeypatch):
-    monkeypatch.setattr(Launch, "run", lambda *_: pytest.fail("compiled code ran"))
+    monkeypatch.setattr(processor, "_take", lambda *_: pytest.fail("compiled code ran"))
 
 
 def refused(cases):

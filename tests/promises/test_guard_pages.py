@@ -12,22 +12,22 @@ from support.running import native
 
 import attnc
 from attnc.backends import abi
-from attnc.runtime.launch import Launch
-from attnc.runtime.launch import pack as pack_arguments
+from attnc.runtime import jit
+from attnc.runtime.binder import effect
+from attnc.runtime.devices.device import pack as pack_arguments
+from attnc.runtime.devices.processor import Processor
 
 
 @pytest.fixture(params=["start", "end"])
 def side(request, monkeypatch):
     """Every launch runs on guarded copies of its arrays, with exactly the scratch it asked for."""
-    side, made = request.param, Launch.__init__
+    side = request.param
 
-    def remember(launch, executable, tensors, scalars, *rest):
-        made(launch, executable, tensors, scalars, *rest)
-        launch.arguments = executable, tensors, scalars
+    def launch(processor, jobs, tensors):
+        for job in jobs:
+            run(jit.loaded(job.compiled), tensors, job.scalars)
 
-    def run(launch, addresses, keep_alive):
-        executable, tensors, scalars = launch.arguments
-        views = tensors | {name: tensors[name]._replace(address=at) for name, at in addresses}
+    def run(executable, views, scalars):
         spans = {name: _span(view) for name, view in views.items()}
         copies = {name: guarded(span, side) for name, span in spans.items()}
         shifts = {name: copies[name].ctypes.data - spans[name].ctypes.data for name in views}
@@ -47,9 +47,7 @@ def side(request, monkeypatch):
                 span[...] = copies[name]
             assert np.array_equal(span, copies[name]), f"{name} was written to"
 
-    monkeypatch.setattr(Launch, "__init__", remember)
-    monkeypatch.setattr(Launch, "run", run)
-    monkeypatch.setattr(attnc.calls.api, "_recent", {})
+    monkeypatch.setattr(Processor, "launch", effect(launch))
     return side
 
 

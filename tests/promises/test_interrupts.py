@@ -13,6 +13,7 @@ import os, signal, threading, time
 import numpy as np
 import attnc
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 rng = np.random.default_rng(0)
 q = rng.standard_normal((2, 1 << 17, 64), "f4")
 

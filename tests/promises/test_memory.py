@@ -15,14 +15,14 @@ from support.marks import first, thorough
 from support.targets import on_this_processor
 
 import attnc
-from attnc.runtime import launch
+from attnc.runtime.devices import processor
 
 MB = 1 << 20
 
 
 def extra_bytes(call, *arrays, **options):
     attnc.set_num_threads(2)
-    launch._spare.clear()
+    processor._spare.clear()
     tracemalloc.start()
     try:
         out = call(*arrays, **options)

@@ -9,9 +9,9 @@ from support.random_calls import random_calls
 
 import attnc
 from attnc.calls.bind import views_of
-from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.calls.reference import reference_results
+from attnc.op.parameters import Options
 
 
 def assert_equal(a, b):

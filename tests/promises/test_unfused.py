@@ -13,7 +13,7 @@ from support.running import emulated, interpreted, lowering_of, native
 
 import attnc
 from attnc.calls import headroom
-from attnc.runtime import launch
+from attnc.runtime.devices import processor
 from attnc.runtime.free_memory import free_bytes
 from attnc.tools.tuning.bench import Bench
 
@@ -179,12 +179,12 @@ def test_scores_stay_inside_the_scratch_on_any_number_of_threads(rng, monkeypatc
     taken = []
 
     def take(size_bytes):
-        scratch = launch._Scratch(2 * size_bytes)
+        scratch = processor._Scratch(2 * size_bytes)
         scratch._memory[:] = 0xA5
         taken.append(scratch._memory[scratch.address - scratch._memory.ctypes.data + size_bytes :])
         return scratch
 
-    monkeypatch.setattr(launch, "_take", take)
+    monkeypatch.setattr(processor, "_take", take)
     arrays = qkv(rng, queries, 4096, batch=(1,), heads=1)
     for threads in (1, 2, 3):
         attnc.set_num_threads(threads)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attnc
-from attnc.runtime.launch import Launch
+from attnc.runtime.devices import processor
 
 
 @pytest.fixture(autouse=True)
@@ -69,12 +69,12 @@ def assert_close(got, expected, tolerance=2e-5):
 @contextlib.contextmanager
 def our_kernels():
     """Counts the kernels that attnc launches in the block, and fails if there were none."""
-    seen, run = SimpleNamespace(count=0), Launch.run
+    seen, run = SimpleNamespace(count=0), processor._take  # each launch takes its scratch once
 
     def counting(*arguments, **keywords):
         seen.count += 1
         return run(*arguments, **keywords)
 
-    with mock.patch.object(Launch, "run", counting):
+    with mock.patch.object(processor, "_take", counting):
         yield seen
     assert seen.count, "no kernel of attnc ran"

@@ -10,22 +10,24 @@ from pathlib import Path
 import numpy as np
 
 import attnc
+from attnc.backends.artifact import Artifact
 from attnc.backends.cpu.module import signature_of
 from attnc.backends.cpu.stages import CpuBackend
 from attnc.backends.pipeline import Lowering
 from attnc.backends.targets.cpu import host, scalar
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls.bind import views_of
-from attnc.calls.options import Options
-from attnc.calls.plan import Ready, ready_for, scalars_of
+from attnc.calls.devices import Emulated
+from attnc.calls.mods.tracing import trace_mods
+from attnc.calls.plan import plan_for, plan_on, scalars_of
 from attnc.calls.prepare import by_regime, prepare
 from attnc.compiler.compile import compiled_op
 from attnc.compiler.search import search
+from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import view_of
-from attnc.runtime.devices import Emulated
+from attnc.runtime.devices.device import Job
+from attnc.runtime.devices.processor import Processor
 from attnc.runtime.interpreter import interpret
-from attnc.runtime.jit import Executable
-from attnc.runtime.launch import Launch
 
 LEVELS = ("tile", "lane")
 # LLVM splits or joins vectors as it must, so this machine can run the code of any width.
@@ -40,7 +42,9 @@ TARGETS = {
 
 def _prepared(q, k, v, options):
     given = Options().updated(options)
-    return prepare(views_of(q, k, v, given), given), given.schedule or attnc.Schedule()
+    return prepare(
+        views_of(q, k, v, given), given, trace_mods(given, q)
+    ), given.schedule or attnc.Schedule()
 
 
 def lowering_of(q, k, v, **options):
@@ -82,7 +86,7 @@ def native(target):
         call, schedule = _prepared(q, k, v, options)
         limit = target.memory_limit_bytes
         parts = [(x, compiled_op(x.op, schedule, target, limit)) for x in by_regime(call)]
-        return Ready(call, parts).run_once(call.tensors)
+        return plan_on(Processor(host()), call, parts).run()
 
     return run
 
@@ -94,9 +98,7 @@ def emulated(target, memory_limit=None):
 
     def run(q, k, v, **options):
         call, schedule = _prepared(q, k, v, options)
-        return ready_for(call, Options(schedule=schedule, target=Emulated(gpu))).run_once(
-            call.tensors
-        )
+        return plan_for(call, Options(schedule=schedule, target=Emulated(gpu))).run()
 
     return run
 
@@ -105,13 +107,14 @@ def runner(program, how, target="host"):
     """A function of the program's arrays and scalars. `how` is "native" or one of `LEVELS`."""
     lowering = Lowering(CpuBackend(), program, TARGETS[target])
     if how == "native":
-        executable = Executable(lowering.code, signature_of(lowering.lane), lowering.arena_bytes)
+        report = {"memory_bytes": lowering.arena_bytes}
+        artifact = Artifact(host(), lowering.code, signature_of(lowering.lane), report)
 
     def run(**arguments):
         views = {name: view_of(name, x) for name, x in arguments.items() if np.ndim(x)}
         scalars = {name: x for name, x in arguments.items() if not np.ndim(x)}
         if how == "native":
-            Launch(executable, views, scalars, 1e6).run([], views)
+            Processor(host()).launch([Job(artifact, scalars, 1e6)], views)
         else:
             _interpret(lowering, how, views, scalars)
 

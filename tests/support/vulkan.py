@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 
 import attnc
-from attnc.calls import api
 from attnc.errors import DeviceError
+from attnc.runtime.binder import forget_calls
 from attnc.runtime.devices.vulkan.adapter import chosen_adapter
 
 # A driver's time to compile grows with what one thread holds.
@@ -30,7 +30,7 @@ def use(monkeypatch, **limits):
     """Until the test ends, `target="vulkan"` means an adapter with these limits."""
     chosen = adapter(**limits)
     monkeypatch.setattr("attnc.runtime.devices.vulkan.adapter.chosen_adapter", lambda: chosen)
-    api._recent.clear()
+    forget_calls()
     return chosen
 
 

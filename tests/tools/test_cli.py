@@ -14,7 +14,7 @@ from support.command_line import K, Q, V
 from support.command_line import cli as cli
 from support.mlir import assert_close, fixture, function, scores, weighted
 
-from attnc.calls.plan import Ready
+from attnc.calls.plan import Plan
 from attnc.tools.checking import against_reference
 
 SHAPE = "2x5x4xf32,2x7x4xf32"
@@ -38,14 +38,14 @@ INPUTS = ["--input=@q.npy", "--input=2x7x4xf32=@k.bin", f"--input=2x7x4xf32={V.t
 def test_check_passes_and_would_notice_a_wrong_result(cli, monkeypatch, arguments):
     status, out, _ = cli("run", *arguments, "--check")
     assert (status, "check passed" in out) == (0, True)
-    run = Ready.run_once
+    run = Plan.run
 
-    def spoiled(ready, tensors):
-        results = run(ready, tensors)
+    def spoiled(plan):
+        results = run(plan)
         (results[0] if isinstance(results, tuple) else results)[..., -1] += 0.05
         return results
 
-    monkeypatch.setattr(Ready, "run_once", spoiled)
+    monkeypatch.setattr(Plan, "run", spoiled)
     status, out, _ = cli("run", *arguments, "--check")
     assert (status, "check FAILED" in out) == (1, True)
 

@@ -21,9 +21,9 @@ from support.vulkan import adapter
 import attnc
 from attnc.backends.targets import find_target
 from attnc.backends.targets.cpu import host
-from attnc.calls import api
 from attnc.compiler import tuned_store
 from attnc.compiler.compile import compiled_op
+from attnc.runtime.binder import forget_calls
 from attnc.tools.checking import Verdict
 from attnc.tools.cli import main
 from attnc.tools.tuning.bench import Bench
@@ -37,7 +37,7 @@ LONG = 1000  # a budget that never runs out
 def forget():
     """As a new process would start."""
     compiled_op.cache_clear()
-    api.forget_calls()
+    forget_calls()
 
 
 @pytest.fixture(autouse=True)

@@ -164,7 +164,7 @@ class Scorer:
 
     def _capped(self, scaled: Value) -> tuple[Value, Value]:
         """The scores after any softcap, and their slope."""
-        if not self._op.softcap:
+        if "softcap" not in self._op.switches:
             return scaled, ops.const(1, scaled.dtype)
         cap = self._problem.factor("softcap")
         squeezed = ops.tanh(scaled * (1 / cap))

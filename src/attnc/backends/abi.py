@@ -65,10 +65,14 @@ class Signature:
         return words
 
     @lazy_property
+    def letters(self) -> str:
+        """The type of each word after the header, as the `struct` module spells it."""
+        integers = sum(1 + rank for _, rank in self.tensors)
+        return "q" * integers + "".join("d" if is_float else "q" for _, is_float in self.scalars)
+
+    @lazy_property
     def format(self) -> str:
-        """The block, for the `struct` module."""
-        integers = self.header_words + sum(1 + rank for _, rank in self.tensors)
-        return f"={integers}q" + "".join("d" if is_float else "q" for _, is_float in self.scalars)
+        return f"={8 * self.header_words}x{self.letters}"
 
 
 def gpu_signature(program: Program) -> Signature:

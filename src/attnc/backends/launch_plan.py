@@ -13,7 +13,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from attnc.backends.abi import gpu_symbol
 from attnc.ir.dtypes import BY_NAME, DType
@@ -110,10 +110,10 @@ def evaluate(
 ) -> int:
     """`strides_bytes` has an entry for each tensor that is present."""
     if not isinstance(formula, list):
-        return formula if isinstance(formula, int) else int(scalars[formula])
+        return formula if isinstance(formula, int) else cast(int, scalars[formula])
     name, *operands = formula
     if name == "present":
         return int(operands[0] in strides_bytes)
     if name == "stride":
         return strides_bytes[operands[0]][operands[1]] if operands[0] in strides_bytes else 0
-    return int(_OPERATIONS[name](*[evaluate(x, scalars, strides_bytes) for x in operands]))
+    return _OPERATIONS[name](*[evaluate(x, scalars, strides_bytes) for x in operands]) + 0

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from attnc.calls.bind import on_host, views_of
-from attnc.calls.gradients import forget_passes
-from attnc.calls.growth import prepare_step
-from attnc.calls.identity import can_repeat, identify
-from attnc.calls.options import Options
-from attnc.calls.plan import Ready, ready_for
+from attnc.calls.gradients import differentiated
+from attnc.calls.mods.tracing import NO_MODS, Mods, trace_mods
+from attnc.calls.plan import plan_for
 from attnc.calls.prepare import prepare
 from attnc.calls.reference import reference_results
 from attnc.errors import InputError
+from attnc.op.parameters import Options, options_from
 from attnc.op.schedule import Schedule
+from attnc.runtime.arrays.library import differentiating, libraries_in_use
 from attnc.runtime.arrays.tracers import ends_the_graph
-from attnc.runtime.arrays.view import wants_gradient
-
-_MOST_REMEMBERED = 128
-_recent: dict[Hashable, Ready] = {}
+from attnc.runtime.binder import bound
 
 
 def attention(
@@ -85,9 +83,8 @@ def paged_attention(
     `page_table` is [batch, max_pages]. `q` is [batch, heads, queries, dim], or with `q_starts`
     [tokens, heads, dim]. The options are those of `attention`; `q_offset` defaults to "end".
     """
-    _require(page_table=page_table)
-    given = Options(page_table=page_table, kv_lengths=kv_lengths, q_starts=q_starts)
-    return _attend(q, k_pages, v_pages, given.updated(options))
+    given = {"page_table": page_table, "kv_lengths": kv_lengths, "q_starts": q_starts, **options}
+    return _attend_by_name(q, k_pages, v_pages, given, "page_table")
 
 
 def varlen_attention(q: Any, k: Any, v: Any, q_starts: Any, kv_starts: Any, **options: Any) -> Any:
@@ -96,43 +93,45 @@ def varlen_attention(q: Any, k: Any, v: Any, q_starts: Any, kv_starts: Any, **op
     The starts are cumulative, with one more entry than there are sequences. The options are
     those of `attention`; `q_offset` defaults to "end".
     """
-    _require(q_starts=q_starts, kv_starts=kv_starts)
-    return _attend(q, k, v, Options(q_starts=q_starts, kv_starts=kv_starts).updated(options))
+    given = {"q_starts": q_starts, "kv_starts": kv_starts, **options}
+    return _attend_by_name(q, k, v, given, "q_starts", "kv_starts")
 
 
 def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """The plain formula in float64 NumPy. It takes the options of `describe`, and ignores `out`."""
-    given = on_host(Options().updated(options)._replace(out=None))
-    call = prepare(views_of(q, k, v, given), given)
-    out, lse = reference_results(call)
+    with ExitStack() as stack:
+        for library in libraries_in_use():
+            stack.enter_context(library.untracked())
+        given = on_host(options_from(options)._replace(out=None))
+        call = prepare(views_of(q, k, v, given), given, trace_mods(given, q))
+        out, lse = reference_results(call)
     return (out, lse) if call.op.lse else out
 
 
-def forget_calls() -> None:
-    """So that the next of each looks for its kernel again."""
-    _recent.clear()
-    forget_passes()
-
-
-def _require(**arrays: Any) -> None:
-    for name, array in arrays.items():
-        if array is None:
+@ends_the_graph
+def _attend_by_name(q: Any, k: Any, v: Any, given: dict[str, Any], *required: str) -> Any:
+    for name in required:
+        if given[name] is None:
             raise InputError(f"{name} is None; pass an array of integers.")
+    if "score_mod" in given or "mask_mod" in given:
+        return _attend(q, k, v, options_from(given))
+    return _attend_without_mods(q, k, v, given)
+
+
+@bound
+def _attend_without_mods(q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
+    return attend(q, k, v, options_from(given))
 
 
 @ends_the_graph
 def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
-    key, addresses = identify(q, k, v, options)
-    if ready := _recent.get(key):
-        return ready.run(addresses, (q, k, v, options))
-    if wants_gradient(q, k, v, options.mask, options.sinks):
-        from attnc.calls.autograd import attend
-
+    if options.score_mod is None and options.mask_mod is None:
         return attend(q, k, v, options)
-    call = prepare_step(views_of(q, k, v, options), options)
-    ready = ready_for(call, options)
-    if key is not None and can_repeat(call, addresses):
-        if len(_recent) >= _MOST_REMEMBERED:
-            _recent.clear()
-        _recent[key] = ready
-    return ready.run_once(call.tensors)
+    return attend(q, k, v, options, trace_mods(options, q))
+
+
+@bound
+def attend(q: Any, k: Any, v: Any, options: Options, mods: Mods = NO_MODS) -> Any:
+    if library := differentiating(q, k, v, options.mask, options.sinks):
+        return differentiated(library, q, k, v, options, mods)
+    return plan_for(prepare(views_of(q, k, v, options), options, mods), options).run()

@@ -6,46 +6,26 @@ Once `bind` returns, every address that the op can form lies inside the caller's
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from attnc.calls.call import Call
-from attnc.calls.indexing import INDEX_OPTIONS, index_arrays, indices, per_entry
-from attnc.calls.mods.traced import Trace
-from attnc.calls.mods.tracing import trace_mod
-from attnc.calls.options import Options, flag, pair, real, reals, window_side
+from attnc.calls.indexing import extremes, index_arrays, indices, per_entry
+from attnc.calls.mods.tracing import Mods
+from attnc.calls.options import flag, has_band, pair, real, reals, switches, window_side
 from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
 from attnc.errors import InputError, UnsupportedError
-from attnc.ir.dtypes import BOOL, F32, F64, DType
+from attnc.ir.dtypes import BOOL, Array, DType
 from attnc.op.attention_op import GROUP, AttentionOp
-from attnc.op.formula import SMALL, Formula
-from attnc.runtime.arrays.view import View, is_gpu_tensor, is_torch, view_of
-
-
-class Mods(NamedTuple):
-    score_mod: Formula | None = None
-    mask_mod: Formula | None = None
-    numbers: Mapping[str, float] = {}
-    tables: tuple[View, ...] = ()
-
-    @property
-    def table_types(self) -> tuple[tuple[DType, int], ...]:
-        return tuple((view.dtype, len(view.shape)) for view in self.tables)
-
-
-def trace_mods(options: Options, q: View) -> Mods:
-    if options.score_mod is None and options.mask_mod is None:
-        return Mods()
-    trace = Trace(F64 if q.dtype is F64 else F32, torch=is_torch(q.owner), idle=q.empty)
-    mods = {"score_mod": options.score_mod, "mask_mod": options.mask_mod}
-    score, mask = (None if f is None else trace_mod(trace, name, f) for name, f in mods.items())
-    return Mods(score, mask, trace.numbers, tuple(trace.tables))
+from attnc.op.formula import SMALL
+from attnc.op.parameters import Options, named
+from attnc.runtime.arrays.library import is_array, is_resident, library_of
+from attnc.runtime.arrays.numpy_arrays import from_values
+from attnc.runtime.arrays.view import View, view_of
+from attnc.runtime.binder import largest, step
 
 
 def views_of(q: Any, k: Any, v: Any, options: Options) -> dict[str, View]:
@@ -53,8 +33,10 @@ def views_of(q: Any, k: Any, v: Any, options: Options) -> dict[str, View]:
     if options.mask is not None:
         views["mask"] = view_of("mask", options.mask)
     if options.out is not None:
-        if not isinstance(options.out, np.ndarray) and not is_torch(options.out):
-            raise InputError(f"out is a {type(options.out).__name__}; pass a NumPy or torch array.")
+        if not is_array(options.out):
+            raise InputError(
+                f"out is a {options.out.__class__.__name__}; pass a NumPy or torch array."
+            )
         views["out"] = view_of("out", options.out)
     return views
 
@@ -64,15 +46,15 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         raise InputError(
             "The kernel and the call disagree on whether there is a mask; describe anew."
         )
-    if not (views["q"].place and is_torch(views["q"].owner)):
+    if not is_resident(views["q"].owner):
         options = on_host(options)  # such a call waits for its results anyway
-    elif any(is_gpu_tensor(getattr(options, name)) for name in INDEX_OPTIONS):
-        op = op if op.unchecked else _unchecked(op)
+    elif any(is_resident(getattr(options, name)) for name in named("indices")):
+        op = op if op.unchecked else replace(op, unchecked=True)
     tensors = {name: _conforming(op, name, view) for name, view in views.items()}
     dims = {name: operand.dims for name, operand in op.operands.items()}
     flexible = op.roles.batch if op.broadcasts else ()
     sizes = read_sizes(dims, tensors, op.static_sizes.get(GROUP, 1), flexible)
-    arrays: dict[str, NDArray[Any]] = index_arrays(
+    arrays = index_arrays(
         op, options, sizes, tensors["mask"].shape[-1] if op.indirect and op.mask else None
     )
     for axis, size in op.sizes:
@@ -86,7 +68,7 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
             name, view, dims[name], sizes, name == "mask" or (name != "out" and op.broadcasts)
         )
         _check_unit_stride(op, name, view, sizes)
-    scalars = _factors(op, options) | positions(op, options, sizes, arrays) | dict(mods.numbers)
+    scalars = _factors(op, options) | _positions(op, options, sizes, arrays) | dict(mods.numbers)
     if options.sinks is not None:
         heads = (math.prod(sizes[axis] for axis in op.names.head),)
         arrays["sinks"] = per_entry("sinks", _sinks(options.sinks, op), heads, "query head")
@@ -95,26 +77,31 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         scalars |= {f"table{slot}_size{dim}": size for dim, size in enumerate(table.shape)}
     if "out" in tensors:
         check_writable(tensors["out"], {k: view for k, view in tensors.items() if k != "out"})
-    tensors |= {name: view_of(name, array) for name, array in arrays.items()}
+    tensors |= arrays
     check_places(tensors)
     return Call(op, sizes, tensors, scalars)
 
 
 def on_host(options: Options) -> Options:
-    names = [name for name in (*INDEX_OPTIONS, "sinks") if is_gpu_tensor(getattr(options, name))]
-    return options._replace(**{x: getattr(options, x).cpu() for x in names}) if names else options
+    arrays = {name: getattr(options, name) for name in named("indices", "reals")}
+    return options.updated(
+        {name: library_of(x).to_host(x) for name, x in arrays.items() if is_resident(x)}
+    )
 
 
-@lru_cache(maxsize=1024)
-def _unchecked(op: AttentionOp) -> AttentionOp:
-    return replace(op, unchecked=True)
+def _sinks(sinks: Any, op: AttentionOp) -> View:
+    view = view_of("sinks", sinks) if is_array(sinks) else None
+    if view and view.place and view.dtype is not BOOL:
+        return view_of("sinks", view.library.converted(sinks, op.sum_type))
+    if view and view.dtype is op.sum_type and (values := view.listed()) is not None:
+        return from_values(values, view.shape, view.dtype)
+    return view_of("sinks", _rounded("sinks", sinks, op.sum_type))
 
 
-def _sinks(sinks: Any, op: AttentionOp) -> Any:
-    if is_gpu_tensor(sinks) and view_of("sinks", sinks).dtype is not BOOL:
-        return sinks.to(getattr(sys.modules["torch"], op.sum_type.long_name))
+@step
+def _rounded(name: str, value: Any, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
-        return reals("sinks", sinks).astype(op.sum_type.numpy)
+        return reals(name, value).astype(dtype.numpy, order="C")
 
 
 def _conforming(op: AttentionOp, name: str, view: View) -> View:
@@ -151,35 +138,30 @@ def _factors(op: AttentionOp, options: Options) -> dict[str, float]:
     if options.kv_scale is not None:
         k, v = pair("kv_scale", options.kv_scale, "(k, v)")
         factors = {"scale": scale * real("kv_scale[0]", k), "v_scale": real("kv_scale[1]", v)}
-    if (largest := max(map(abs, factors.values()))) > float(np.finfo(op.sum_type.numpy).max):
+    if any(abs(x) > float(np.finfo(op.sum_type.numpy).max) for x in factors.values()):
         raise InputError(
-            f"scale and kv_scale give a factor of {largest:g}, which is too large for "
-            f"{op.sum_type}; make them smaller."
+            f"scale and kv_scale give a factor of {max(map(abs, factors.values())):g}, which is "
+            f"too large for {op.sum_type}; make them smaller."
         )
-    if op.softcap != (options.softcap is not None):
+    given = switches(options)
+    if odd := given.keys() ^ op.switches:
         raise InputError(
-            "The kernel and the call disagree on whether there is a softcap; recompile."
+            f"The kernel and the call disagree on whether there is a {min(odd)}; recompile."
         )
-    if op.softcap:
-        factors["softcap"] = real("softcap", options.softcap)
-        if not 1e-30 <= factors["softcap"] <= 1e30:
-            raise InputError(
-                f"softcap is {options.softcap}; give a positive number, or None for no cap."
-            )
-    return factors
+    return factors | given
 
 
-def positions(
-    op: AttentionOp, options: Options, sizes: Mapping[str, int], arrays: dict[str, NDArray[Any]]
+def _positions(
+    op: AttentionOp, options: Options, sizes: Mapping[str, int], arrays: dict[str, View]
 ) -> dict[str, float]:
     """Where the queries sit, and the band of keys around each. May add to `arrays`."""
     queries, keys = sizes.get(op.names.query or "", 1), sizes.get(op.names.key or "", 1)
     offset = options.q_offset
-    if options.band and not op.band:
+    if has_band(options) and not op.band:
         raise InputError(
             "The kernel was compiled without causal or window; give one to describe()."
         )
-    if offset is None and options.band and queries != keys and not op.indirect:
+    if offset is None and has_band(options) and queries != keys and not op.indirect:
         raise InputError(
             f"causal or window with {queries} queries and {keys} keys is ambiguous. Pass "
             "q_offset=0 to put the first query on the first key, as PyTorch does, or "
@@ -189,13 +171,14 @@ def positions(
     from_end, farthest = isinstance(offset, str), 0
     if from_end and offset != "end":
         raise InputError(f'q_offset is {offset!r}; give an integer, one per batch entry, or "end".')
-    if not from_end and type(offset) is not int:
+    if not from_end and offset.__class__ is not int:
         batch = tuple(sizes[axis] for axis in op.names.batch)
         offsets = per_entry("q_offset", indices("q_offset", offset), batch, "batch entry")
         arrays["q_offsets"] = offsets
-        if isinstance(offsets, np.ndarray):
-            farthest = max(int(offsets.max(initial=0)), -int(offsets.min(initial=0)))
-    offset = offset if type(offset) is int else 0
+        if not offsets.place:
+            lowest, highest = extremes(offsets)
+            farthest = largest(highest, -lowest)
+    offset = offset if offset.__class__ is int else 0
     left, right = math.inf, math.inf
     if options.window is not None:
         left, right = map(window_side, pair("window", options.window, "(left, right)"))
@@ -204,10 +187,10 @@ def positions(
         left = left if left == math.inf else left - offset
         right, offset = right if right == math.inf else right + offset, 0
     if op.band or op.score_mod or op.mask_mod:
-        reach = max(queries + max(farthest, abs(offset)), *sizes.values())
-        if reach >= SMALL:
+        reaches = queries + farthest + abs(offset), *sizes.values()
+        if any(reach >= SMALL for reach in reaches):
             raise UnsupportedError(
-                f"Positions reach {reach:,}; masks and mods take under {SMALL:,}."
+                f"Positions reach {max(reaches):,}; masks and mods take under {SMALL:,}."
             )
     left, right = (max(-2 * SMALL, min(side, 2 * SMALL)) for side in (left, right))
     return {

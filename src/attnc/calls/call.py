@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from attnc.op.attention_op import AttentionOp
 from attnc.runtime.arrays.view import View
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """`tensors` and `scalars` go by the names of the program's parameters.
 
     Tensors: q, k, v, mask; sinks (per head); q_offsets and kv_lengths (per batch entry, flat);
     q_starts, kv_starts, page_table; table0, table1, ...
-    Scalars: scale, v_scale, softcap, left, right, q_offset, from_end, fewest_queries; the numbers
-    that mods captured, and the sizes of their tables.
+    Scalars: scale, v_scale, left, right, q_offset, from_end, fewest_queries; the op's switches; the
+    numbers that mods captured, and the sizes of their tables.
     With dropout: seed_low, seed_high and drop_below. Backward: the op's further operands, all_keys
     and cores.
     """

@@ -1,59 +1,49 @@
-"""The two passes of training, on arrays. Nothing here records a graph; `autograd.py` does."""
+"""The two passes of training, and what an array library needs to put them in its graph."""
 
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from attnc.calls.bind import Mods, views_of
+from attnc.calls.bind import views_of
 from attnc.calls.call import Call
-from attnc.calls.identity import identify
-from attnc.calls.options import Options, real, small_array
-from attnc.calls.plan import ready_for
+from attnc.calls.mods.tracing import NO_MODS, Mods, trace_mods
+from attnc.calls.options import flag, frozen, real, small_array
+from attnc.calls.plan import plan_for
 from attnc.calls.prepare import prepare
+from attnc.calls.shapes import check_places
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import DType
 from attnc.op.attention_op import PAGE, Backward, Operand
-from attnc.runtime.arrays.view import (
-    View,
-    allocator,
-    dense_strides,
-    fingerprint,
-    is_gpu_tensor,
-    is_torch,
-    view_of,
-)
+from attnc.op.parameters import Options, options_from
+from attnc.runtime.arrays.library import Library, is_array, library_of
+from attnc.runtime.arrays.view import View, view_of
+from attnc.runtime.binder import bound, effect, live, step
 from attnc.runtime.cores import thread_limit
 
-_MOST_REMEMBERED = 128
-_Kind = TypeVar("_Kind")
-_recent: dict[Hashable, Any] = {}  # checking a call costs more than a small attention does
-_changed = lru_cache(maxsize=1024)(replace)
 
-
-@dataclass(frozen=True)
-class Dropout:
+class Dropout(NamedTuple):
     """Each weight is dropped with probability `p`. The seed and the shapes decide which."""
 
     p: float
     seed: int
 
-    def __post_init__(self) -> None:
-        if not 0 <= real("The dropout probability", self.p) <= 1:
+    @step
+    def scalars(self) -> dict[str, float]:
+        if not 0 <= (p := real("The dropout probability", self.p)) <= 1:
             raise InputError(f"The dropout probability is {self.p}; give one from 0 to 1.")
         if not isinstance(self.seed, Integral):
             raise InputError(f"The dropout seed is {self.seed!r}; give an integer.")
-
-    @property
-    def seed_words(self) -> dict[str, int]:
-        return {"seed_low": _signed(int(self.seed)), "seed_high": _signed(int(self.seed) >> 32)}
+        return {
+            "seed_low": _signed(int(self.seed)),
+            "seed_high": _signed(int(self.seed) >> 32),
+            "drop_below": _signed(min(round(p * 2**32), 2**32 - 1)),
+            "v_scale": 1 / (1 - p) if p < 1 else 0.0,
+        }
 
 
 def _signed(word: int) -> int:
@@ -69,9 +59,87 @@ class Gradients(NamedTuple):
     sinks: Any = None
 
 
+class Request(NamedTuple):
+    """What both passes must agree on.
+
+    In a graph it is kept without its arrays. The library keeps those, and passes them as inputs:
+    the five that have gradients, and then the mods' tables.
+    """
+
+    options: Options
+    dropout: Dropout | None = None
+    mods: Mods = NO_MODS
+
+    def call(self, q: Any, k: Any, v: Any) -> Call:
+        options = self.options._replace(return_lse=True, out=None)
+        call = prepare(views_of(q, k, v, options), options, self.mods)
+        if self.dropout is None:
+            return call
+        scalars = call.scalars | self.dropout.scalars()
+        scalars["v_scale"] *= call.scalars["v_scale"]
+        return call._replace(op=replace(call.op, dropout=True), scalars=scalars)
+
+    @bound
+    def forward(self, *inputs: Any) -> Any:
+        q, k, v = inputs[:3]
+        return run_forward(q, k, v, self._completed(inputs))
+
+    def backward(self, needed: Sequence[bool], *known: Any) -> Gradients:
+        return self._backward(Gradients(*needed[:5]).mask, by_rows(*known[:4]), *known[4:])
+
+    @bound
+    def _backward(self, of_mask: bool, known: tuple[Any, ...], *inputs: Any) -> Gradients:
+        (q, k, v), (options, dropout, mods) = inputs[:3], self._completed(inputs)
+        request = Request(options._replace(schedule=None), dropout, mods)  # the forward pass's
+        return run_backward(q, k, v, request, known, of_mask, False)
+
+    def _completed(self, inputs: Sequence[Any]) -> Request:
+        _, _, _, mask, sinks, *tables = inputs
+        sinks = self.options.sinks if sinks is None else sinks
+        mods = self.mods._replace(tables=tuple([view_of("a table", x) for x in tables]))
+        return Request(self.options._replace(mask=mask, sinks=sinks), self.dropout, mods)
+
+
+def differentiated(library: Library, q: Any, k: Any, v: Any, options: Options, mods: Mods) -> Any:
+    """`attention`, differentiable with respect to Q, K, V, the mask and the sinks."""
+    if options.out is not None:
+        raise UnsupportedError("A result that is written into `out` has no gradient; leave it out.")
+    if options.page_table is not None:
+        raise UnsupportedError(
+            "paged_attention has no backward pass; call it under torch.no_grad(), or gather the "
+            "keys and call attention or varlen_attention."
+        )
+    inputs = Gradients(
+        q=library.tracked("q", q),
+        k=library.tracked("k", k),
+        v=library.tracked("v", v),
+        mask=None if options.mask is None else library.tracked("mask", options.mask),
+        sinks=options.sinks if library_of(options.sinks) is library else None,
+    )
+    for name, array in inputs._asdict().items():
+        if array is not None and library.wants_gradient(array) and array.itemsize == 1:
+            raise UnsupportedError(
+                f"{name} requires a gradient, which {array.dtype} is too coarse to hold; "
+                "detach it, or convert it to a wider type."
+            )
+    tables = [
+        library.tracked("a table", x.owner if x.library is library else x) for x in mods.tables
+    ]
+    # All else is read while gradients are on, so any other array that wants one is refused.
+    others = options._replace(mask=None, score_mod=None, mask_mod=None)
+    others = others if inputs.sinks is None else others._replace(sinks=None)
+    request = Request(
+        Options(*map(frozen, Options._fields, others)), None, mods._replace(tables=())
+    )
+    return_lse = flag("return_lse", options.return_lse)
+    out, lse = library.differentiate(request, *inputs, *tables)
+    return (out, lse) if return_lse else out
+
+
 def forward(q: Any, k: Any, v: Any, *, dropout: Dropout | None = None, **options: Any) -> Any:
     """`(out, lse)`, with the options of `attention`. The lse is that from before dropout."""
-    return run_forward(q, k, v, Request(Options().updated(options), dropout))
+    given = options_from(options)
+    return run_forward(q, k, v, Request(given, dropout, trace_mods(given, q)))
 
 
 def backward(
@@ -93,144 +161,59 @@ def backward(
     of_mask: also find the gradient of a float mask, which takes two more products
     partial: `k` and `v` are only some of the keys behind `out` and `lse`. The gradients then
         have the type of sums, to be added to those from the other keys.
-    schedule: that of the backward pass, whose tiles `algorithm/backward.py` explains
+    schedule: that of the backward pass, whose tiles `algorithm/backward/program.py` explains
     """
-    request = Request(Options().updated(options), dropout)
-    known = {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}
-    return run_backward(q, k, v, request, known, of_mask=of_mask, partial=partial)
+    given = options_from(options)
+    request = Request(given, dropout, trace_mods(given, q))
+    return run_backward(q, k, v, request, by_rows(out, lse, d_out, d_lse), of_mask, partial)
 
 
-class Request(NamedTuple):
-    """What both passes must agree on."""
-
-    options: Options
-    dropout: Dropout | None = None
-    mods: Mods | None = None  # if they are traced already
-
-    def identify(self, q: Any, k: Any, v: Any) -> tuple[Hashable, list[tuple[str, int]]]:
-        """As `calls.identity` does. Dropout's seed changes from call to call, like an address."""
-        key, words = identify(q, k, v, self.options)
-        if key is None or self.mods:
-            return None, words
-        if self.dropout is None:
-            return (key, None), words
-        if self.options.target or is_gpu_tensor(q):  # only a CPU's launch takes new scalars
-            return None, words
-        return (key, float(self.dropout.p)), [*words, *self.dropout.seed_words.items()]
-
-    def call(self, q: Any, k: Any, v: Any) -> Call:
-        options, dropout = self.options._replace(return_lse=True, out=None), self.dropout
-        call = prepare(views_of(q, k, v, options), options, self.mods)
-        if dropout is None:
-            return call
-        p = float(dropout.p)
-        scalars = call.scalars | dropout.seed_words
-        scalars["drop_below"] = _signed(min(round(p * 2**32), 2**32 - 1))
-        scalars["v_scale"] *= 1 / (1 - p) if p < 1 else 0
-        return Call(_changed(call.op, dropout=True), call.sizes, call.tensors, scalars)
-
-
+@bound
 def run_forward(q: Any, k: Any, v: Any, request: Request) -> Any:
-    key, words = request.identify(q, k, v)
-    if ready := _recent.get(key):
-        return ready.run(words, (q, k, v, request))
-    call = request.call(q, k, v)
-    return _remembered(key, ready_for(call, request.options)).run_once(call.tensors)
+    return plan_for(request.call(q, k, v), request.options).run()
 
 
+@bound
 def run_backward(
-    q: Any,
-    k: Any,
-    v: Any,
-    request: Request,
-    known: Mapping[str, Any],
-    *,
-    of_mask: bool = False,
-    partial: bool = False,
+    q: Any, k: Any, v: Any, request: Request, known: tuple[Any, ...], of_mask: bool, partial: bool
 ) -> Gradients:
-    """`known` has out, lse, d_out and d_lse."""
-    known = {name: _by_rows(name, x) for name, x in known.items() if x is not None}
-    key, words = request.identify(q, k, v)
-    prints = {name: found for name, x in known.items() if (found := fingerprint(x))}
-    kinds = tuple((name, kind) for name, (kind, _) in prints.items())
-    is_known = key is not None and len(prints) == len(known)
-    key = (key, kinds, of_mask, partial, thread_limit()) if is_known else None
-    if (ready := _recent.get(key)) is None:
-        options = request.options
-        inputs = Gradients(q, k, v, options.mask if of_mask else None, options.sinks)
-        ready = _ReadyBackward(request.call(q, k, v), options, inputs, known, partial=partial)
-        _remembered(key, ready)
-    words += [(name, address) for name, (_, address) in prints.items()]
-    return Gradients(**ready.run(words, (q, k, v, request, known)))
+    """`known` is what `by_rows` gives."""
+    call, options = request.call(q, k, v), request.options
+    if PAGE in call.op.indirect:
+        raise UnsupportedError(
+            "A paged cache has no backward pass, since sequences may share pages; "
+            "gather the keys and call attention or varlen_attention."
+        )
+    results = zip(("out", "lse", "d_out", "d_lse"), known, strict=True)
+    tensors = call.tensors | {name: _checked(call, name, x) for name, x in results if x is not None}
+    check_places(tensors)
+    inputs = Gradients(q, k, v, options.mask if of_mask else None, options.sinks)
+    wanted = {name: x for name, x in inputs._asdict().items() if x is not None}
+    operands = {f"d_{name}": _operand(call, name, partial=partial) for name in wanted}
+    out, d_out = (call.op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
+    op = replace(call.op, out=out, regime="many", backward=Backward(d_out, **operands))
+    scalars = call.scalars | {"all_keys": not partial, "cores": live(thread_limit)()}
+    plan = plan_for(call := Call(op, call.sizes, tensors, scalars), options)
+    written = {name: plan.tensors[f"d_{name}"] for name in wanted}
+    if options.kv_lengths is not None or op.unchecked:  # no item owns the keys of no sequence
+        for name in "kv":
+            effect(operator.setitem)(written[name].owner, ..., 0)
+    plan.run()
+    found = {x: _finished(call, x, wanted[x], written[x], partial=partial) for x in wanted}
+    return Gradients(**found)
 
 
-def forget_passes() -> None:
-    _recent.clear()
-
-
-def _remembered(key: Hashable, ready: _Kind) -> _Kind:
-    if key is not None:
-        if len(_recent) >= _MOST_REMEMBERED:
-            _recent.clear()
-        _recent[key] = ready
-    return ready
-
-
-class _ReadyBackward:
-    """A backward pass that can be run again on other arrays of the same kinds."""
-
-    def __init__(
-        self,
-        call: Call,
-        options: Options,
-        inputs: Gradients,
-        known: Mapping[str, Any],
-        *,
-        partial: bool,
-    ) -> None:
-        op, q = call.op, call.tensors["q"]
-        if PAGE in op.indirect:
-            raise UnsupportedError(
-                "A paged cache has no backward pass, since sequences may share pages; "
-                "gather the keys and call attention or varlen_attention."
-            )
-        tensors = call.tensors | {name: _checked(call, name, x) for name, x in known.items()}
-        wanted = {name: x for name, x in inputs._asdict().items() if x is not None}
-        operands = {f"d_{name}": _operand(call, name, partial=partial) for name in wanted}
-        out, d_out = (op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
-        op = _changed(op, out=out, regime="many", backward=Backward(d_out, **operands))
-        scalars = call.scalars | {"all_keys": not partial, "cores": thread_limit()}
-        call = Call(op, call.sizes, tensors, scalars)
-        place = q.place if (torch := is_torch(q.owner)) else None
-        self._makers, self._finishes = {}, {}
-        for name, source in wanted.items():
-            shape, dtype = call.shape(f"d_{name}"), operands[f"d_{name}"].dtype
-            tensors[f"d_{name}"] = View(0, shape, dense_strides(shape, dtype), dtype, None, place)
-            self._makers[name] = allocator(shape, dtype, torch=torch, place=place)
-            self._finishes[name] = _finish(call, name, source, partial=partial)
-        # No item owns the keys that belong to no sequence.
-        self._cleared = ("k", "v") if options.kv_lengths is not None or op.unchecked else ()
-        self._ready = ready_for(call, options)
-
-    def run(self, words: list[tuple[str, int]], keep_alive: object) -> dict[str, Any]:
-        results = {}
-        for name, make in self._makers.items():
-            results[name], address = make()
-            words.append((f"d_{name}", address))
-        for name in self._cleared:
-            results[name][...] = 0
-        self._ready.run(words, keep_alive, results)
-        return {name: self._finishes[name](x) for name, x in results.items()}
-
-
-def _by_rows(name: str, array: Any) -> Any:
+def by_rows(out: Any, lse: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
     """Kernels read a result's last dimension as adjacent. The gradient of a sum is not."""
-    if name.endswith("lse"):
-        return array
-    if is_torch(array):
-        return array.contiguous() if array.ndim and array.stride(-1) != 1 else array
+    return _by_rows("out", out), lse, _by_rows("d_out", d_out), d_lse
+
+
+@bound
+def _by_rows(name: str, array: Any) -> Any:
     view = view_of(name, array)
-    return array if view.strides_bytes[-1:] == (view.dtype.size_bytes,) else view.numpy().copy()
+    if view.strides_bytes[-1:] in ((), (view.dtype.size_bytes,)):
+        return array
+    return effect(view.library.converted)(array if is_array(array) else view.numpy(), view.dtype)
 
 
 def _checked(call: Call, name: str, array: Any) -> View:
@@ -266,11 +249,10 @@ def _result_type(call: Call, dtype: DType, *, partial: bool) -> DType:
     return call.op.sum_type if partial or not dtype.is_float or dtype.size_bytes == 1 else dtype
 
 
-def _finish(call: Call, name: str, source: Any, *, partial: bool) -> Callable[[Any], Any]:
-    """What sums a gradient wherever `source` was broadcast, and gives it that shape and type."""
-    written = call.tensors[f"d_{name}"]
+def _finished(call: Call, name: str, source: Any, written: View, *, partial: bool) -> Any:
+    """The gradient, summed wherever `source` was broadcast, and with that shape and type."""
     if name == "sinks":
-        like = view_of(name, source if is_torch(source) else small_array(name, source))
+        like = view_of(name, source if is_array(source) else step(small_array)(name, source))
         dims = call.op.operands["lse"].dims
         own = [call.count(dim) if dim == call.op.names.head else 1 for dim in dims]
         own = [] if math.prod(like.shape) == 1 else own
@@ -279,22 +261,12 @@ def _finish(call: Call, name: str, source: Any, *, partial: bool) -> Callable[[A
     own = [1] * (len(written.shape) - len(own)) + own
     over = tuple(dim for dim, size in enumerate(own) if size != written.shape[dim])
     shape, dtype = like.shape, _result_type(call, like.dtype, partial=partial)
-    if (shape, dtype) == (written.shape, written.dtype):
-        return lambda gradient: gradient
-
-    def finish(gradient: Any) -> Any:
-        gradient = (_summed(gradient, over) if over else gradient).reshape(shape)
-        if is_torch(gradient):
-            return gradient.to(getattr(sys.modules["torch"], dtype.long_name))
-        return gradient.astype(dtype.numpy, copy=False)
-
-    return finish
+    is_finished = (shape, dtype) == (written.shape, written.dtype)
+    return written.owner if is_finished else _changed(written.owner, over, shape, dtype)
 
 
-def _summed(array: Any, over: tuple[int, ...]) -> Any:
-    """On the host NumPy adds, because torch's order depends on its number of threads."""
-    if not is_torch(array):
-        return array.sum(over, np.float64, keepdims=True)
-    if array.is_cpu:
-        return sys.modules["torch"].from_numpy(_summed(array.numpy(), over))
-    return array.sum(over, keepdim=True)
+@effect
+def _changed(gradient: Any, over: tuple[int, ...], shape: tuple[int, ...], dtype: DType) -> Any:
+    library = library_of(gradient)
+    total = library.summed(gradient, over) if over else gradient
+    return library.converted(total.reshape(shape), dtype)

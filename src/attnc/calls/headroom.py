@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
+from attnc.calls import devices
 from attnc.errors import DeviceError, ScheduleError
 from attnc.op.attention_op import AttentionOp
-from attnc.runtime import devices, free_memory
 
 _SURE_TO_FIT_BYTES = 16 << 20  # for less, asking the system would cost more than it tells
 _USABLE = 0.9  # the result, and the rest of the program, need room too
@@ -33,8 +33,6 @@ def check_scores_fit(
 def free_bytes(target: Cpu | Gpu) -> float:
     """Infinite for a target that is only compiled for."""
     try:
-        devices.check_runs_here(target)
+        return devices.find(target).free_bytes()
     except DeviceError:
         return math.inf
-    on_card = devices.free_bytes(target)
-    return free_memory.free_bytes() if on_card is None else on_card

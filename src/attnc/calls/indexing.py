@@ -1,53 +1,75 @@
 """Lengths, offsets, starts and page tables: copied and checked before a kernel reads by them.
 
-Reading one that is a torch tensor on the call's GPU would wait for that GPU. So it stays there,
-only its shape is checked, and the kernel clamps what it holds.
+Reading one that lies on the call's GPU would wait for that GPU. So it stays there, only its shape
+is checked, and the kernel clamps what it holds.
 """
 
 from __future__ import annotations
 
 import math
-import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from attnc.calls.options import Options, integers
+from attnc.calls.options import integers
 from attnc.errors import InputError
+from attnc.ir.dtypes import I64, Array
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
-from attnc.runtime.arrays.view import is_gpu_tensor, view_of
-
-Indices: TypeAlias = Any  # dense 64-bit integers, in NumPy or in a torch tensor on a GPU
-INDEX_OPTIONS = ("q_starts", "kv_starts", "page_table", "kv_lengths", "q_offset")
-
-
-def indices(name: str, value: Any) -> Indices:
-    if not is_gpu_tensor(value):
-        return integers(name, value)
-    if not (dtype := view_of(name, value).dtype).is_integer:
-        raise InputError(f"{name} has type {dtype.long_name}; give integers of at most 64 bits.")
-    return value.to(sys.modules["torch"].int64).contiguous()
+from attnc.op.parameters import Options
+from attnc.runtime.arrays.library import is_array
+from attnc.runtime.arrays.numpy_arrays import from_values
+from attnc.runtime.arrays.view import MOST_LISTED, View, view_of
+from attnc.runtime.binder import live, step
 
 
-def per_entry(name: str, values: Any, shape: tuple[int, ...], each: str) -> Any:
-    """Broadcast to `shape`, and flattened."""
-    as_it_is = values.shape == shape or (not shape and math.prod(values.shape) == 1)
-    try:
-        if not isinstance(values, np.ndarray):
-            return (values if as_it_is else values.broadcast_to(shape)).reshape(-1).contiguous()
-        return values.reshape(-1) if as_it_is else np.broadcast_to(values, shape).flatten()
-    except (ValueError, RuntimeError):
-        raise InputError(
-            f"{name} has shape {tuple(values.shape)}; give one value for each {each}, "
-            f"in shape {shape}."
-        ) from None
+def indices(name: str, value: Any) -> View:
+    """Dense 64-bit integers."""
+    view = view_of(name, value) if is_array(value) else None
+    if view and view.place:
+        if not view.dtype.is_integer:
+            raise InputError(
+                f"{name} has type {view.dtype.long_name}; give integers of at most 64 bits."
+            )
+        return view_of(name, view.library.converted(value, I64))
+    if view and view.dtype.is_integer and (values := view.listed()) is not None:
+        return from_values(values, view.shape, I64)
+    return view_of(name, integers(name, value))
+
+
+def per_entry(name: str, values: View, shape: tuple[int, ...], each: str) -> View:
+    """Dense `values`, broadcast to `shape` and flattened."""
+    if values.shape != shape and (shape or math.prod(values.shape) != 1):
+        sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+        if len(values.shape) > len(shape) or any(own not in (1, size) for own, size in sizes):
+            raise InputError(
+                f"{name} has shape {values.shape}; give one value for each {each}, "
+                f"in shape {shape}."
+            )
+        values = view_of(name, _spread(values, shape))
+    return values._replace(shape=(math.prod(shape),), strides_bytes=(values.dtype.size_bytes,))
+
+
+@step
+def _spread(values: View, shape: tuple[int, ...]) -> Any:
+    library, array = values.library, values.owner
+    return library.converted(library.broadcast(array.reshape(values.shape), shape), values.dtype)
+
+
+def extremes(view: View) -> tuple[int, int]:
+    """Of what `indices` gave."""
+    if view.empty:
+        return 0, 0
+    if math.prod(view.shape) > MOST_LISTED:
+        return view.owner.min().item(), view.owner.max().item()
+    values = (view.owner if view.owner.ndim == 1 else view.owner.ravel()).tolist()
+    return live(min)(values), live(max)(values)
 
 
 def index_arrays(
     op: AttentionOp, options: Options, sizes: dict[str, int], mask_keys: int | None
-) -> dict[str, Indices]:
+) -> dict[str, View]:
     """Also sets those of `sizes` that only these arrays tell."""
-    arrays: dict[str, Indices] = {}
+    arrays: dict[str, View] = {}
     for name, dim in (("q_starts", TOKEN), ("kv_starts", KV_TOKEN), ("page_table", PAGE)):
         if (getattr(options, name) is None) == (dim in op.indirect):
             remedy = "pass it" if dim in op.indirect else "give it to describe() as well"
@@ -57,32 +79,27 @@ def index_arrays(
     for name, dim, axis in (("q_starts", TOKEN, "q"), ("kv_starts", KV_TOKEN, "k")):
         if dim in op.indirect:
             starts = arrays[name] = _starts(name, getattr(options, name), sizes[dim])
-            _check_sequences(name, len(starts) - 1, sizes)
-            sizes[axis] = int(np.diff(starts).max(initial=0)) if _is_read(starts) else sizes[dim]
+            sizes[axis] = sizes[dim] if starts.place else _longest(name, starts.owner, sizes[dim])
+            _check_sequences(name, starts.shape[0] - 1, sizes)
     if PAGE in op.indirect:
         table = arrays["page_table"] = indices("page_table", options.page_table)
-        if table.ndim != 2:
-            raise InputError(
-                f"page_table has shape {tuple(table.shape)}; it needs [batch, max_pages]."
-            )
+        if len(table.shape) != 2:
+            raise InputError(f"page_table has shape {table.shape}; it needs [batch, max_pages].")
         if options.kv_lengths is None:
             raise InputError("A paged call needs kv_lengths, to say which pages are in use.")
-        _check_sequences("page_table", len(table), sizes)
+        _check_sequences("page_table", table.shape[0], sizes)
         sizes["k"] = table.shape[1] * sizes[SLOT]
         if mask_keys is not None and mask_keys != 1:  # a mask need not cover unused pages
             sizes["k"] = min(sizes["k"], mask_keys)
     if options.kv_lengths is not None:
         arrays["kv_lengths"] = _lengths(op, options.kv_lengths, sizes, arrays.get("kv_starts"))
-    if PAGE in op.indirect and _is_read(arrays["kv_lengths"]):
-        if _is_read(arrays["page_table"]):
-            _check_pages(arrays["page_table"], arrays["kv_lengths"], sizes)
+    if PAGE in op.indirect and not (lengths := arrays["kv_lengths"]).place:
+        lowest, highest = (0, -1) if table.place else extremes(table)
+        if lowest < 0 or highest >= sizes[PAGE]:
+            _check_pages(table.owner.reshape(table.shape), lengths.owner, sizes[SLOT], sizes[PAGE])
         if mask_keys is None:  # a wide table must not cost work or workspace
-            sizes["k"] = int(arrays["kv_lengths"].max(initial=0))
+            sizes["k"] = extremes(lengths)[1]
     return arrays
-
-
-def _is_read(array: Indices) -> bool:
-    return isinstance(array, np.ndarray)
 
 
 def _check_sequences(name: str, count: int, sizes: dict[str, int]) -> None:
@@ -90,20 +107,21 @@ def _check_sequences(name: str, count: int, sizes: dict[str, int]) -> None:
         raise InputError(f"{name} is for {count} sequences, but the call has {sizes['b']}.")
 
 
-def _starts(name: str, value: Any, tokens: int) -> Indices:
+def _starts(name: str, value: Any, tokens: int) -> View:
     starts = indices(name, value)
-    if (
-        starts.ndim != 1
-        or not len(starts)
-        or (len(starts) == 1 and tokens and not _is_read(starts))
-    ):
+    if len(starts.shape) != 1 or starts.empty or (starts.place and tokens and starts.shape == (1,)):
         raise InputError(
-            f"{name} has shape {tuple(starts.shape)}; give one start per sequence, then the end."
+            f"{name} has shape {starts.shape}; give one start per sequence, then the end."
         )
-    if not _is_read(starts):
-        return starts
-    if (falls := np.flatnonzero(starts[1:] < starts[:-1])).size:
-        at = int(falls[0])
+    return starts
+
+
+@step
+def _longest(name: str, starts: Array, tokens: int) -> int:
+    """Of the sequences, once their starts are checked."""
+    lengths = starts[1:] - starts[:-1]
+    if (falls := starts[1:] < starts[:-1]).any():
+        at = int(falls.argmax())
         raise InputError(
             f"{name} decreases from {starts[at]} to {starts[at + 1]} at index {at + 1}; "
             "give cumulative lengths."
@@ -113,29 +131,39 @@ def _starts(name: str, value: Any, tokens: int) -> Indices:
             f"{name} runs from {starts[0]} to {starts[-1]}, but must run from 0 to the number of "
             f"tokens, {tokens}; slice off any padding."
         )
-    return starts
+    return int(lengths.max(initial=0))
 
 
-def _lengths(op: AttentionOp, value: Any, sizes: dict[str, int], starts: Indices) -> Indices:
+def _lengths(op: AttentionOp, value: Any, sizes: dict[str, int], starts: View | None) -> View:
     if op.names.key is None:
         raise InputError("kv_lengths needs a key axis named k; rename it in the layout.")
     batch = tuple(sizes[axis] for axis in op.names.batch)
     lengths = per_entry("kv_lengths", indices("kv_lengths", value), batch, "batch entry")
-    if not _is_read(lengths):
+    if lengths.place:
         return lengths
-    room = np.diff(starts) if _is_read(starts) else sizes[op.names.key]
+    lowest, highest = extremes(lengths)
+    if starts and not starts.place:
+        _check_lengths(lengths.owner, step(np.diff)(starts.owner))
+    elif lowest < 0 or highest > sizes[op.names.key]:
+        _check_lengths(lengths.owner, sizes[op.names.key])
+    return lengths
+
+
+@step
+def _check_lengths(given: Array, room: Array | int) -> None:
+    lengths = given.ravel()
     if (wrong := (lengths < 0) | (lengths > room)).any():
         at = int(wrong.argmax())
         most = np.broadcast_to(room, lengths.shape)[at]
         raise InputError(f"kv_lengths[{at}] is {lengths[at]}; it must lie from 0 to {most} keys.")
-    return lengths
 
 
-def _check_pages(table: Indices, lengths: Indices, sizes: dict[str, int]) -> None:
-    in_use = np.arange(table.shape[1]) * sizes[SLOT] < lengths[:, None]
-    if (wrong := in_use & ((table < 0) | (table >= sizes[PAGE]))).any():
+@step
+def _check_pages(table: Array, lengths: Array, page_size: int, pages: int) -> None:
+    in_use = np.arange(table.shape[1]) * page_size < lengths.reshape(-1, 1)
+    if (wrong := in_use & (table.view(np.uint64) >= pages)).any():
         entry, page = map(int, np.argwhere(wrong)[0])
         raise InputError(
             f"page_table[{entry}, {page}] is {table[entry, page]} and is in use, "
-            f"but there are {sizes[PAGE]} pages."
+            f"but there are {pages} pages."
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,34 +14,32 @@ from typing import Any
 import numpy as np
 
 from attnc.backends.targets import find_target
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
-from attnc.calls.bind import trace_mods, views_of
+from attnc.calls import devices
+from attnc.calls.bind import views_of
 from attnc.calls.call import Call
-from attnc.calls.description import Description
+from attnc.calls.description import Description, Inputs
 from attnc.calls.headroom import check_scores_fit
-from attnc.calls.options import Options, checked_schedule, flag
-from attnc.calls.plan import Ready
+from attnc.calls.mods.tracing import Mods, trace_mods
+from attnc.calls.options import checked_schedule, flag
+from attnc.calls.plan import Plan, plan_on
 from attnc.calls.prepare import by_regime, prepare
 from attnc.compiler.compile import Compiled, Request, compiled_as, compiled_exactly, compiled_op
 from attnc.compiler.file_schedule import advised
 from attnc.errors import InputError, UnsupportedError
-from attnc.op.schedule import Schedule
-from attnc.runtime import devices
+from attnc.op.parameters import named, options_from
+from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 from attnc.runtime.arrays.tracers import ends_the_graph
-from attnc.runtime.arrays.view import fingerprint, is_torch
-
-_MOST_REMEMBERED = 64
+from attnc.runtime.binder import bound, live
 
 
 def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     """The op that `attention` would compile for these arguments. Pass it to `compile`."""
-    given = Options().updated(options)
-    views = views_of(q, k, v, given)
-    mods = trace_mods(given, views["q"])
+    given = options_from(options)
+    views, mods = views_of(q, k, v, given), trace_mods(given, q)
     call = prepare(views, given, mods)
     op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
-    return Description(op, call.sizes, given._replace(mask=None, out=None), captured=mods)
+    kept = given._replace(mask=None, out=None)
+    return Description(op, call.sizes, kept, captured=mods, like=type(q))
 
 
 def checked_path(path: object) -> Path:
@@ -55,8 +53,8 @@ def load(folder: str | os.PathLike[str]) -> Kernel:
     from attnc.calls.saved.folder import read
 
     description, compiled = read(checked_path(folder))
-    if isinstance(compiled.target, Cpu):  # a GPU is not looked for until the first call
-        devices.check_runs_here(compiled.target)
+    if not compiled.plan:  # a GPU is not looked for until the first call
+        devices.find(compiled.target)
     return Kernel(description, compiled, None)
 
 
@@ -85,7 +83,7 @@ def compile(
     emulate = flag("emulate", emulate) or isinstance(named, devices.Emulated)
     # An emulated kernel must not hang on which adapter happens to be there.
     machine = find_target(named) if emulate and isinstance(named, str) else devices.resolve(named)
-    if emulate and isinstance(machine, Cpu):
+    if emulate and devices.vendor_of(machine) == "cpu":
         raise UnsupportedError(
             f"emulate=True is for GPU targets, and {machine.name} is a CPU; leave it out."
         )
@@ -94,7 +92,7 @@ def compile(
         raise InputError(f"memory_limit is {limit!r}; give a positive number of bytes.")
     most = machine.memory_limit_bytes
     # A chip's shared memory is fixed. A Vulkan kernel may be meant for an adapter with more.
-    if isinstance(machine, Gpu) and machine.vendor != "vulkan" and limit > most:
+    if devices.vendor_of(machine) not in ("cpu", "vulkan") and limit > most:
         note = f"memory_limit={limit} is more than {machine.name} has, so {most:,} bytes apply."
         op, limit = replace(op, notes=(*op.notes, note)), most
     op = op.with_static_lengths() if flag("static", static) else op
@@ -127,8 +125,7 @@ class Kernel:
         self._compiled = compiled
         self._request = request
         self._emulates = emulate
-        self._places = description.passed_through or {}
-        self._recent: dict[Hashable, Ready] = {}
+        self._run_as_given, self._run = bound(self._as_given), bound(self._on_inputs)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._description.name} for {self._compiled.target.name}>"
@@ -155,26 +152,41 @@ class Kernel:
     def __call__(self, *arguments: Any, **run_time: Any) -> Any:
         """Takes `q, k, v, mask=None`, or for an op from MLIR the arguments in its report.
 
-        Options that are left out keep the values that `describe` was given.
+        Options that are left out are the objects that `describe` was given, as they are now.
         """
-        prints = [] if run_time else [fingerprint(each) for each in arguments]
-        known = [each for each in prints if each]
-        key = tuple(layout for layout, _ in known) if len(known) == len(arguments) else ()
-        if ready := self._recent.get(key):  # checking would cost more than a small attention
-            return ready.run([(name, known[n][1]) for name, n in self._places.items()], arguments)
-        call, finish = self._description.bind(arguments, run_time, refit=bool(self._request))
-        ready = self._ready(call)
-        if key and self._is_repeatable(call, arguments, [address for _, address in known]):
-            if len(self._recent) >= _MOST_REMEMBERED:
-                self._recent.clear()
-            self._recent[key] = ready
-        return finish(ready.run_once(call.tensors))
+        traced = self._description.traced(arguments, run_time)
+        if (results := self._run_as_given(arguments, run_time, traced)) is not None:
+            return results
+        inputs, finish = self._description.evaluated(arguments, run_time)
+        return finish(self._run(inputs))
 
-    def _is_repeatable(self, call: Call, arguments: Sequence[Any], addresses: list[int]) -> bool:
-        """Whether the call works on the caller's own arrays, and on nothing else."""
-        same_library = any(map(is_torch, arguments)) == is_torch(call.tensors["q"].owner)
-        wanted = {name: addresses[n] for name, n in self._places.items() if n < len(addresses)}
-        return same_library and wanted == {name: x.address for name, x in call.tensors.items()}
+    def _as_given(
+        self, arguments: tuple[Any, ...], run_time: dict[str, Any], traced: Mods | None
+    ) -> Any:
+        inputs = self._description.inputs(arguments, run_time, traced)
+        return inputs and self._on_inputs(inputs)
+
+    def _on_inputs(self, inputs: Inputs) -> Any:
+        return self._plan(self._description.call(inputs, refit=bool(self._request))).run()
+
+    def __copy__(self) -> Kernel:
+        return Kernel(self._description, self._compiled, self._request, emulate=self._emulates)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        """A mod that is a method of a model follows that model into its copy."""
+        twin = memo[id(self)] = self.__copy__()
+        options = self._description.options
+        mods = {name: copy.deepcopy(getattr(options, name), memo) for name in named("mod")}
+        twin._description = replace(self._description, options=options.updated(mods))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As `save` would write it, but with what the mods capture now."""
+        from attnc.calls.saved.folder import files_of
+
+        request = self._request and (schedule_to_json(self._request.schedule), self._request[2])
+        files = files_of(self._description.retraced(), self._compiled)
+        return _restore_kernel, (files, request, self._emulates)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write `manifest.json` and the code. For a CPU, the C names come from the folder's."""
@@ -183,13 +195,15 @@ class Kernel:
         write({checked_path(folder): self._files(checked_path(folder))})
 
     def _files(self, folder: Path) -> dict[str, bytes]:
-        from attnc.calls.saved.folder import files_of
-        from attnc.calls.saved.header import identifier
+        from attnc.calls.saved.folder import files_of, identifier
 
         compiled = self._compiled
         if self._request:  # a symbol of its own lets one program link several kernels
             symbol = f"attnc_{identifier(folder.absolute().name)}"
-            compiled = compiled_as(symbol, compiled)
+            lowered = (
+                compiled if compiled.lower else compiled_op(self._description.op, *self._request)
+            )
+            compiled = compiled_as(symbol, lowered)
         return files_of(self._description, compiled)
 
     def _untuned(self, schedule: Schedule) -> Kernel:
@@ -198,7 +212,7 @@ class Kernel:
         request = self._request._replace(schedule=schedule)
         return Kernel(self._description, compiled_exactly(self._description.op, *request), request)
 
-    def _ready(self, call: Call) -> Ready:
+    def _plan(self, call: Call) -> Plan:
         compiled = self._compiled
         if self._request and call.op is not self._description.op:
             compiled = compiled_op(call.op, *self._request)
@@ -209,14 +223,30 @@ class Kernel:
             )
         if (schedule := compiled.report["schedule"])["fused"] is False:
             tile = self._request.schedule.query_tile if self._request else schedule["query_tile"]
-            check_scores_fit(call.op, call.sizes, tile, compiled.target)
-        return Ready(call, [(call, compiled)], emulate=self._emulates)
+            live(check_scores_fit)(call.op, call.sizes, tile, compiled.target)
+        device = devices.find(compiled.target, call.tensors["q"].place, emulate=self._emulates)
+        return plan_on(device, call, [(call, compiled)])
 
     def _timed(
         self, *arguments: Any, **run_time: Any
     ) -> AbstractContextManager[Callable[[], object]]:
         """Gives a function that makes this call and waits, on operands that are already there."""
-        call, _ = self._description.bind(arguments, run_time, refit=bool(self._request))
-        if not self._compiled.plan:
-            return nullcontext(lambda: self(*arguments, **run_time))
-        return self._ready(call).timed(call.tensors)
+        refit = bool(self._request)
+        device, jobs, tensors, _ = self._plan(
+            self._description.bind(arguments, run_time, refit=refit).call
+        )
+        return device.repeatable(jobs, tensors, lambda: self(*arguments, **run_time))
+
+
+def _restore_kernel(files: dict[str, bytes], asked: Any, emulate: bool) -> Kernel:
+    """Pickles name it as `attnc._restore_kernel`, so that name and its arguments must stay."""
+    from attnc.calls.saved.folder import read_files
+
+    description, compiled = read_files(files)
+    request = asked and Request(schedule_from_json(asked[0]), compiled.target, asked[1])
+    if emulate:  # the emulator needs more than the code
+        compiled = compiled_op(description.op, *request)
+    return Kernel(description, replace(compiled, request=request), request, emulate=emulate)
+
+
+_restore_kernel.__module__ = "attnc"

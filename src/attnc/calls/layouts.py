@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from attnc.calls.options import Options
 from attnc.errors import InputError, UnsupportedError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, Names, infer_roles
+from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
+from attnc.runtime.recording import pinned
 
 Dims: TypeAlias = tuple[tuple[str, ...], ...]
 _LAYOUT = re.compile(r"([a-zA-Z]*),([a-zA-Z]*),([a-zA-Z]*)(?:,([a-zA-Z]*))?->([a-zA-Z]*)")
@@ -28,7 +29,7 @@ def maps_for(views: Mapping[str, View], options: Options) -> Maps:
     elif options.layout is None:
         axes, names = _trailing(views)
     else:
-        axes, names = _spelled(options.layout, has_mask="mask" in views)
+        axes, names = _spelled(pinned(options.layout), has_mask="mask" in views)
     broadcasts = options.layout is None and axes["k"][-2:] == ["k", "d"]
     for name in ("q", "k", "v"):
         shape = views[name].shape
@@ -104,12 +105,13 @@ def _group(views: Mapping[str, View], axes: Mapping[str, list[str]], broadcasts:
         if "h" in axes[name]:
             from_end = axes[name].index("h") - len(axes[name])
             heads[name] = views[name].shape[from_end] if len(views[name].shape) >= -from_end else 1
-    kv_heads = {heads[name] for name in ("k", "v") if name in heads}
+    kv_heads = [heads[name] for name in ("k", "v") if name in heads]
     if "q" not in heads or not kv_heads or "h" not in axes["out"]:
         return 1
-    if len(kv_heads - {1} if broadcasts else kv_heads) > 1:
+    counts = [count for count in kv_heads if count != 1 or not broadcasts] or [1]
+    if counts[0] != counts[-1]:
         raise InputError(f"k has {heads['k']} heads but v has {heads['v']}; they must be equal.")
-    shared = min(kv_heads - {1}, default=1)
+    shared = counts[0]
     if heads["q"] == shared or (broadcasts and heads["q"] == 1):
         return 1
     if shared == 0 or heads["q"] % shared:
@@ -117,4 +119,5 @@ def _group(views: Mapping[str, View], axes: Mapping[str, list[str]], broadcasts:
             f"q has {heads['q']} heads but k and v have {shared}; "
             "the first must be a multiple of the second."
         )
-    return heads["q"] // shared
+    group: int = pinned(heads["q"] // shared)
+    return group

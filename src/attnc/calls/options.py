@@ -1,61 +1,58 @@
-"""The options of a call, and the reading of each kind of value."""
+"""Read and check each kind of value that a parameter may have."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from attnc.errors import InputError
+from attnc.op.parameters import PARAMETERS, Options
 from attnc.op.schedule import Schedule
-from attnc.runtime.arrays.view import LISTS, from_list, is_gpu_tensor, view_of
+from attnc.runtime.arrays.library import is_resident, library_of
+from attnc.runtime.arrays.view import LISTS, from_list, view_of
+from attnc.runtime.binder import live, step
+from attnc.runtime.recording import pinned
 
 _NO_SCHEDULE = Schedule()
 
 
-class Options(NamedTuple):
-    """As the caller gave them. `docs/api.md` says what each means."""
+def has_band(options: Options) -> bool:
+    return flag("causal", options.causal) or options.window is not None
 
-    scale: Any = None
-    mask: Any = None
-    causal: Any = False
-    window: Any = None
-    q_offset: Any = None
-    kv_lengths: Any = None
-    kv_scale: Any = None
-    softcap: Any = None
-    sinks: Any = None
-    score_mod: Callable[..., Any] | None = None
-    mask_mod: Callable[..., Any] | None = None
-    layout: str | None = None
-    return_lse: Any = False
-    schedule: Any = None
-    target: Any = None
-    out: Any = None
-    page_table: Any = None
-    q_starts: Any = None
-    kv_starts: Any = None
 
-    def updated(self, changes: Mapping[str, Any]) -> Options:
-        if unknown := [name for name in changes if name not in self._fields]:
-            raise InputError(
-                f"There is no option {unknown[0]!r}; there are {', '.join(self._fields)}."
-            )
-        return self._replace(**changes)
+def switches(options: Options) -> dict[str, float]:
+    """The optional numbers that are given, by their saved names."""
+    found = {}
+    for parameter in PARAMETERS:
+        if parameter.is_switch and (given := getattr(options, parameter.name)) is not None:
+            number = found[parameter.saved_as or parameter.name] = real(parameter.name, given)
+            if not parameter.within[0] <= number <= parameter.within[1]:
+                raise InputError(f"{parameter.name} is {given}; {parameter.remedy}.")
+    return found
 
-    @property
-    def band(self) -> bool:
-        return flag("causal", self.causal) or self.window is not None
+
+def frozen(name: str, value: Any) -> Any:
+    """An option as it is now, whatever the caller later does to its arrays and lists."""
+    if value.__class__ is list:
+        return live(_frozen_list)(name, value)
+    if type(value) is tuple:
+        return tuple([frozen(name, part) for part in value])
+    is_array = hasattr(value.__class__, "__dlpack__")
+    return library_of(value).snapshot(name, value) if is_array else value
+
+
+def _frozen_list(name: str, values: list[Any]) -> list[Any]:
+    return [x if type(x) is int else frozen(name, x) for x in values]
 
 
 def checked_schedule(schedule: object) -> Schedule:
     if schedule is not None and not isinstance(schedule, Schedule):
         raise InputError(f"schedule is {schedule!r}; pass an attnc.Schedule, or None.")
-    return schedule or _NO_SCHEDULE
+    return _NO_SCHEDULE if schedule is None else pinned(schedule)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -71,6 +68,7 @@ def small_array(name: str, value: Any) -> NDArray[Any]:
     return view_of(name, value).numpy()
 
 
+@step
 def reals(name: str, value: Any) -> NDArray[np.float64]:
     array = small_array(name, value)
     if array.dtype.kind in "bcOSU":
@@ -79,21 +77,28 @@ def reals(name: str, value: Any) -> NDArray[np.float64]:
 
 
 def real(name: str, value: Any) -> float:
-    if type(value) is not float:
-        if is_gpu_tensor(value):
-            raise InputError(
-                f"{name} is on {value.device}, and reading it would wait for the GPU; "
-                "give a Python number."
-            )
-        array = reals(name, value)
-        if array.size != 1:
-            raise InputError(f"{name} has shape {array.shape}; give one number.")
-        value = array.item()
-    if not math.isfinite(value):
-        raise InputError(f"{name} is {value}; give a finite number.")
-    return float(value)
+    number: float = value if value.__class__ is float else _one_number(name, value)
+    if not -math.inf < number < math.inf:
+        raise InputError(f"{name} is {number}; give a finite number.")
+    return number
 
 
+@step
+def _one_number(name: str, value: Any) -> float:
+    if type(value) is int and abs(value) < 2**63:
+        return float(value)
+    if is_resident(value):
+        raise InputError(
+            f"{name} is on {value.device}, and reading it would wait for the GPU; "
+            "give a Python number."
+        )
+    array = reals(name, value)
+    if array.size != 1:
+        raise InputError(f"{name} has shape {array.shape}; give one number.")
+    return float(array.item())
+
+
+@step
 def integers(name: str, value: Any) -> NDArray[np.int64]:
     """Always a copy, so what was checked is what the kernel reads."""
     array = small_array(name, value)
@@ -101,7 +106,7 @@ def integers(name: str, value: Any) -> NDArray[np.int64]:
         raise InputError(f"{name} has type {array.dtype}; give integers of at most 64 bits.")
     if array.dtype == np.uint64:
         array = np.minimum(array, 2**63 - 1)
-    return array.astype(np.int64, order="C")
+    return np.array(array, np.int64, order="C")
 
 
 def pair(name: str, value: Any, meaning: str) -> tuple[Any, Any]:
@@ -116,8 +121,8 @@ def pair(name: str, value: Any, meaning: str) -> tuple[Any, Any]:
 def window_side(value: Any) -> float:
     if value is None:
         return math.inf
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 0:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 0:
         raise InputError(
             f"A side of window is {value!r}; give a count from 0, or None for no bound."
         )
-    return int(value)
+    return cast(int, value) if isinstance(value, int) else live(int)(value)

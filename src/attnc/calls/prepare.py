@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-import numpy as np
-
-from attnc.calls.bind import Mods, bind, trace_mods
+from attnc.calls.bind import bind
 from attnc.calls.call import Call
 from attnc.calls.layouts import Dims, Maps, maps_for
-from attnc.calls.options import Options, flag
+from attnc.calls.mods.tracing import NO_MODS, Mods
+from attnc.calls.options import flag, has_band, switches
 from attnc.calls.shapes import padded, read_sizes
 from attnc.errors import InputError
-from attnc.ir.dtypes import BOOL, F32, FLOATS, DType
+from attnc.ir.dtypes import BOOL, F32, FLOATS, Array, DType
 from attnc.op.attention_op import (
     FEW_ROWS,
     GROUP,
@@ -27,19 +25,18 @@ from attnc.op.attention_op import (
     infer_roles,
     regime_for,
 )
+from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
+from attnc.runtime.binder import step
+from attnc.runtime.recording import pinned
 
-_op = lru_cache(maxsize=1024)(AttentionOp)  # an equal op is checked once
-_roles = lru_cache(maxsize=1024)(infer_roles)
 
-
-def prepare(views: Mapping[str, View], options: Options, mods: Mods | None = None) -> Call:
-    """`mods` saves tracing them, if the caller already has."""
+def prepare(views: Mapping[str, View], options: Options, mods: Mods = NO_MODS) -> Call:
     result_type = _check_types(views)
-    maps, mods = maps_for(views, options), mods or trace_mods(options, views["q"])
+    maps = maps_for(views, options)
     aligned = {name: padded(view, len(maps.dims[name])) for name, view in views.items()}
     axes = [Operand(result_type, maps.dims[name]).axes for name in ("q", "k", "v", "out")]
-    roles = _roles(*axes, maps.names)
+    roles = infer_roles(axes[0], axes[1], axes[2], axes[3], maps.names)
     sizes = read_sizes(maps.dims, aligned, maps.group, roles.batch if maps.broadcasts else ())
     _check_names(maps, roles, options, mods)
     if sizes.get(SLOT) == 0:
@@ -48,20 +45,20 @@ def prepare(views: Mapping[str, View], options: Options, mods: Mods | None = Non
     dense = Operand(result_type, maps.dims["out"], len(maps.dims["out"]) - 1 if axes[3] else None)
     fixed = (*roles.head_dim, *roles.value_dim, SLOT, *[GROUP] * (maps.group != 1))
     queries = math.prod([sizes.get(axis, FEW_ROWS + 1) for axis in roles.query if axis != GROUP])
-    op = _op(
+    op = AttentionOp(
         q=operands["q"],
         k=operands["k"],
         v=operands["v"],
         out=operands.get("out", dense)._replace(dtype=result_type),
-        sizes=tuple([(axis, sizes[axis]) for axis in fixed if axis in sizes]),
+        sizes=tuple([(axis, pinned(sizes[axis])) for axis in fixed if axis in sizes]),
         mask=operands.get("mask"),
         names=maps.names,
         broadcasts=maps.broadcasts,
         lse=flag("return_lse", options.return_lse),
-        band=options.band,
-        softcap=options.softcap is not None,
-        score_mod=mods.score_mod,
-        mask_mod=mods.mask_mod,
+        band=has_band(options),
+        switches=tuple(switches(options)),
+        score_mod=mods.formulas.score_mod,
+        mask_mod=mods.formulas.mask_mod,
         tables=mods.table_types,
         regime=regime_for(queries, maps.group),
     )
@@ -75,18 +72,21 @@ def by_regime(call: Call) -> Iterator[Call]:
         return
     starts, group = call.tensors["q_starts"], call.sizes[GROUP]
     few = FEW_ROWS // max(group, 1)
-    # Starts on a GPU are not read, so then there may be sequences of any length.
-    possible = np.minimum([1, few, call.sizes["q"]], call.sizes["q"])
-    lengths = possible if starts.place else np.diff(starts.numpy())
-    for fewest, most in ((1, min(few, 1)), (2, few), (few + 1, call.sizes["q"])):
-        if (taken := lengths[(lengths >= fewest) & (lengths <= most)]).size:
-            longest = int(taken.max())
-            op = _retuned(call.op, regime=regime_for(longest, group))
+    spans = (1, min(few, 1)), (2, few), (few + 1, call.sizes["q"])
+    found = _longest_within(spans, None if starts.place else starts.owner)
+    for (fewest, _), longest in zip(spans, found, strict=True):
+        if longest:
+            op = replace(call.op, regime=regime_for(longest, group))
             scalars = call.scalars | {"fewest_queries": fewest}
             yield Call(op, call.sizes | {"q": longest}, call.tensors, scalars)
 
 
-_retuned = lru_cache(maxsize=1024)(replace)
+@step
+def _longest_within(spans: Sequence[tuple[int, int]], starts: Array | None) -> tuple[int, ...]:
+    """Starts on a GPU are not read, so then there may be sequences of any length."""
+    possible = [min(most, spans[-1][1]) for _, most in spans]
+    lengths = possible if starts is None else set((starts[1:] - starts[:-1]).tolist())
+    return tuple([max([x for x in lengths if a <= x <= b], default=0) for a, b in spans])
 
 
 def _check_types(views: Mapping[str, View]) -> DType:
@@ -115,9 +115,11 @@ def _check_names(maps: Maps, roles: Roles, options: Options, mods: Mods) -> None
     if options.layout is None:
         return
     used = {
-        x.detail for x in (mods.score_mod or ()) + (mods.mask_mod or ()) if x.name == "coordinate"
+        x.detail
+        for x in (mods.formulas.score_mod or ()) + (mods.formulas.mask_mod or ())
+        if x.name == "coordinate"
     }
-    if options.band:
+    if has_band(options):
         used |= {"p", "key"}
     if "p" in used and roles.query and not maps.names.query:
         raise InputError(

@@ -146,7 +146,7 @@ class _Entry:
         if set(op.names.head) <= set(at):
             named["h"] = self.flat(op.names.head, at)
         visible: Any = np.ones(scores.shape, bool)
-        if op.softcap:
+        if "softcap" in op.switches:
             scores = scalars["softcap"] * np.tanh(scores / scalars["softcap"])
         if op.score_mod:
             scores = self._evaluate(op.score_mod, scores, named, at)

@@ -12,6 +12,7 @@ from attnc.errors import DeviceError, InputError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN
 from attnc.runtime.arrays.places import where
 from attnc.runtime.arrays.view import View
+from attnc.runtime.binder import step
 
 _WORDS = {"q": "queries", "k": "keys", "h": "heads", "d": "head_dim", "v": "value_dim"}
 _WORDS |= {PAGE: "pages", SLOT: "page size", TOKEN: "tokens", KV_TOKEN: "tokens"}
@@ -76,33 +77,39 @@ def check_places(views: Mapping[str, View]) -> None:
             raise DeviceError(
                 f"{name} is {where(view.place)} but q is {where(home)}; move one of them."
             )
-        if view.place and any(
-            x % view.dtype.size_bytes for x in (view.address, *view.strides_bytes)
-        ):
+        if view.place and not view.is_aligned:
             raise InputError(f"{name} is not aligned to its elements, as a GPU needs; copy it.")
 
 
 def check_writable(out: View, inputs: Mapping[str, View]) -> None:
-    if isinstance(out.owner, np.ndarray) and not out.owner.flags.writeable:
+    if not out.library.is_writable(out.owner):
         raise InputError("out is read-only; pass a writable array.")
     if out.empty:
         return
     reach = out.dtype.size_bytes
-    for stride, size in sorted(zip(map(abs, out.strides_bytes), out.shape, strict=True)):
-        if size > 1 and stride < reach:
+    steps = [
+        (abs(x), size) for x, size in zip(out.strides_bytes, out.shape, strict=True) if size > 1
+    ]
+    for stride, size in sorted(steps):
+        if stride < reach:
             raise InputError(
                 "Elements of out may share memory with each other; pass a dense array."
             )
         reach += stride * (size - 1)
-    written = out.raw()
+    start, stop = (out.address + x for x in out.reach_bytes)
     for name, view in inputs.items():
-        if view.place != out.place:
-            continue
-        try:
-            overlaps = np.shares_memory(written, view.raw(), max_work=_MOST_WORK)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            overlaps = True
-        if overlaps:
+        first, last = (view.address + x for x in view.reach_bytes)
+        # One test for both ends, so that a binder serves arrays in any order in memory.
+        is_near = view.place == out.place and (start - last) * (first - stop) > 0
+        if is_near and _share_memory(out, view):
             raise InputError(
                 f"out overlaps {name}, which is still read as out is written; pass another."
             )
+
+
+@step
+def _share_memory(a: View, b: View) -> bool:
+    try:
+        return bool(np.shares_memory(a.raw(), b.raw(), max_work=_MOST_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

@@ -8,7 +8,6 @@ same to them.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +20,8 @@ from attnc.calls.type_names import spelled
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, I8, U8, Array, DType
 from attnc.op.formula import Term
-from attnc.runtime.arrays.view import is_gpu_tensor, view_of
+from attnc.runtime.arrays.library import is_resident, library_of
+from attnc.runtime.arrays.view import view_of
 
 Size: TypeAlias = "int | Node"
 
@@ -76,7 +76,7 @@ class Argument(NamedTuple):
     def checked(self, value: Any) -> Any:
         if self.dtype is None:
             return np.zeros(())
-        if is_gpu_tensor(value):
+        if is_resident(value):
             return self._checked_on_gpu(value)
         array = small_array(self.name, value)
         if not self.shape and array.size == 1 and array.dtype.kind not in "cOSU":
@@ -101,14 +101,16 @@ class Argument(NamedTuple):
         if self.dtype is BOOL and view_of(self.name, tensor).dtype in (I8, U8):
             tensor = (tensor & 1).bool()
         if self.dtype is I8 and view_of(self.name, tensor).dtype is BOOL:
-            tensor = tensor.view(sys.modules["torch"].int8)
+            tensor = tensor.view(library_of(tensor).element(I8))
         self._check(tuple(tensor.shape), view_of(self.name, tensor).dtype.numpy)
         return tensor
 
-    def _check(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def fits(self, shape: tuple[int, ...]) -> bool:
         sizes = zip(self.shape, shape, strict=False)
-        fits = len(shape) == len(self.shape) and all(a in (None, b) for a, b in sizes)
-        if not fits or (self.dtype and dtype != self.dtype.numpy):
+        return len(shape) == len(self.shape) and all(a is None or a == b for a, b in sizes)
+
+    def _check(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        if not self.fits(shape) or (self.dtype and dtype != self.dtype.numpy):
             raise InputError(
                 f"{self.name} has shape {shape} and type {dtype}, but the function takes {self}."
             )
@@ -171,13 +173,13 @@ class Values:
                 cuts = zip(node.detail, shape, strict=True)
                 piece = inputs[0][tuple(slice(a, a + n * step, step) for (a, step), n in cuts)]
                 _require(piece.shape == shape, "slice", inputs[0], shape)
-                return piece if is_gpu_tensor(piece) else np.asarray(piece)
-            case "cast" if is_gpu_tensor(inputs[0]):
-                return inputs[0].to(getattr(sys.modules["torch"], node.dtype.long_name))
+                return piece if is_resident(piece) else np.asarray(piece)
+            case "cast" if is_resident(inputs[0]):
+                return inputs[0].to(library_of(inputs[0]).element(node.dtype))
             case "cast":
                 return inputs[0].astype(node.dtype.numpy)
         for array in inputs:
-            if is_gpu_tensor(array):
+            if is_resident(array):
                 raise UnsupportedError(
                     "The function computes on its tensors outside the attention op, which attnc "
                     "does on the host; pass host arrays."
@@ -192,12 +194,12 @@ class Values:
 
 
 def _spread(array: Any, dims: Sequence[int], shape: tuple[int, ...]) -> Any:
-    order, on_gpu = np.argsort(dims).tolist(), is_gpu_tensor(array)
-    turned = array.permute(order) if on_gpu else array.transpose(order)
+    order = np.argsort(dims).tolist()
+    turned = array.permute(order) if is_resident(array) else array.transpose(order)
     if len(dims) == len(shape):
         return turned
     widened = turned[(*(slice(None) if dim in dims else None for dim in range(len(shape))), ...)]
-    return widened.broadcast_to(shape) if on_gpu else np.broadcast_to(widened, shape)
+    return library_of(widened).broadcast(widened, shape)
 
 
 def _require(holds: bool, verb: str, array: Array, shape: tuple[int, ...]) -> None:

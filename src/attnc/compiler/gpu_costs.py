@@ -71,7 +71,7 @@ class Estimate:
     def _least_registers(self) -> float:
         op, rows = self._op, self._rows.own
         sums = rows * sum(x.own for x in self._sums)
-        has_mods = bool(op.score_mod or op.mask_mod or op.softcap or op.dropout)
+        has_mods = bool(op.score_mod or op.mask_mod or op.switches or op.dropout)
         scores = rows * self._keys.own * (1.5 + has_mods / 2 + bool(op.mask) + bool(op.backward))
         if self._type:
             return _SPARE_REGISTERS + 4 * rows + sums + scores

@@ -161,7 +161,8 @@ def _kind_of(op: AttentionOp) -> dict[str, Any]:
     operands |= {name: x for name, x in (("mask", op.mask), ("running", op.running)) if x}
     features = {
         "band": op.band,
-        "softcap": op.softcap,
+        "softcap": False,
+        **dict.fromkeys(op.switches, True),
         "score_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.score_mod or ()],
         "mask_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.mask_mod or ()],
         "tables": [[dtype.name, rank] for dtype, rank in op.tables],

@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from attnc.lazy import lazy_property
+
 Array: TypeAlias = NDArray[Any]
 
 
@@ -51,7 +53,7 @@ class DType:
             return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
         return -float("inf"), float("inf")
 
-    @property
+    @lazy_property
     def numpy(self) -> np.dtype[Any]:
         if self.is_storage_only and self is not F16:
             import ml_dtypes  # slow to import, so only for the types that need it

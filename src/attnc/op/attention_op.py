@@ -98,7 +98,7 @@ class AttentionOp:
     broadcasts: bool = False  # whether a batch dimension may have size 1 in some operands
     lse: bool = False
     band: bool = False  # causal, or a window; the bounds arrive at run time
-    softcap: bool = False
+    switches: tuple[str, ...] = ()  # the optional numbers that it is given, by their saved names
     score_mod: Formula | None = None
     mask_mod: Formula | None = None
     tables: tuple[tuple[DType, int], ...] = ()  # the type and rank of each array that mods index

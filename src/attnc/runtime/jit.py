@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import sys
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -53,21 +54,30 @@ def check_runs_here(target: Cpu) -> None:
         )
 
 
+@exclusive
+def link(code: bytes, exports: Sequence[str], imports: Mapping[str, int]) -> Any:
+    """It gives the address of each export by name, and the code lives as long as it does."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        library.export_symbol(name)
+    for name, address in imports.items():
+        library.import_symbol(name, address)
+    return library.link(_linker(), f"attnc{next(_serial)}")
+
+
 class Executable:
     """A loaded program. See `backends/abi.py` for how it is called."""
 
-    @exclusive
     def __init__(
         self, code: bytes, signature: abi.Signature, arena_bytes: int, name: str = abi.ENTRY
     ) -> None:
         self.signature = signature
         self.arena_bytes = arena_bytes
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        library.export_symbol(name).export_symbol(f"{name}_workspace")
-        self._loaded = library.link(_linker(), f"attnc{next(_serial)}")
+        self._loaded = link(code, [name, f"{name}_workspace"], {})
         self.address: int = self._loaded[name]
         self.entry = Entry(self.address)
-        self.workspace_bytes = _Workspace(self._loaded[f"{name}_workspace"])
+        self.workspace_address: int = self._loaded[f"{name}_workspace"]
+        self.workspace_bytes = _Workspace(self.workspace_address)
 
 
 _loaded: WeakKeyDictionary[Artifact, Executable] = WeakKeyDictionary()

@@ -76,16 +76,21 @@ if hasattr(os, "register_at_fork"):
 
 
 @cache
-def _torch_parallel_for() -> Callable[..., int] | None:
+def torch_library() -> ctypes.CDLL:
+    """The one with torch's stable C interface."""
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
     folder = Path(sys.modules["torch"].__file__ or "").parent / "lib"
-    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
-        try:
-            function = ctypes.CDLL(str(folder / name)).torch_parallel_for
-        except (OSError, AttributeError):
-            continue
-        function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
-        return function
-    return None
+    return ctypes.CDLL(str(folder / names.get(sys.platform, "libtorch_cpu.so")))
+
+
+@cache
+def _torch_parallel_for() -> Callable[..., int] | None:
+    try:
+        function = torch_library().torch_parallel_for
+    except (OSError, AttributeError):
+        return None
+    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+    return function
 
 
 @cache

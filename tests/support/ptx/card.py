@@ -3,20 +3,24 @@
 import numpy as np
 
 from attnc.backends import abi
-from attnc.runtime import devices
 from attnc.runtime.arrays.view import view_of
-from attnc.runtime.launch import pack
+from attnc.runtime.binder import forget_calls
+from attnc.runtime.devices import cards
+from attnc.runtime.devices.device import pack
+from attnc.runtime.devices.remote import Remote
 from support.ptx import Module
 
 
-class InterpretedCard:
+class InterpretedCard(Remote):
+    name = "an interpreted card"
+
     def __init__(self, monkeypatch):
         self.shared_end = 0  # one past the highest byte of shared memory that has been touched
         self.declared_bytes = 0  # the most that a report gave
-        monkeypatch.setattr(devices, "check_runs_here", lambda target, place=None: None)
-        monkeypatch.setattr(devices, "stage", self._stage)
+        monkeypatch.setattr(cards, "device_for", lambda target, place: self)
+        forget_calls()
 
-    def _stage(self, jobs, tensors):
+    def stage(self, jobs, tensors):
         self._jobs, self._tensors = jobs, tensors
         return self
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from attnc.calls import api
+from attnc.runtime.binder import forget_calls
 from attnc.runtime.devices import cards
 from support.stand_in.driver import Cuda, Hip
 from support.tools import tool
@@ -48,11 +48,12 @@ def installed(library, *architectures, vendor=None):
             file = library if name == vendor else library.with_name("absent.so")
             patch.setattr(kind, "files", lambda self, file=file: [str(file)])
         patch.setattr(cards.Card, "_load", noted_load)
-        patch.setattr(api, "_recent", {})
+        forget_calls()
         cards.cards.cache_clear()
         try:
             yield driver
         finally:
+            forget_calls()
             cards.cards.cache_clear()
             if driver.faults:
                 raise driver.faults[0]

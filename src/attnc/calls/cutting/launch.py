@@ -1,4 +1,4 @@
-"""Fit jobs to an adapter's limits, and run them."""
+"""A Vulkan adapter as a device: fit jobs to its limits, and run them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,18 @@ from dataclasses import replace
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
+from attnc.backends.artifact import Artifact
+from attnc.backends.targets.gpu import Gpu
 from attnc.calls.call import Call
 from attnc.calls.cutting import pacing
 from attnc.calls.cutting.pieces import Piece
-from attnc.compiler.compile import Compiled, compiled_op
+from attnc.compiler.compile import Request, compiled_op
 from attnc.errors import DeviceError
+from attnc.runtime.arrays.places import Place
 from attnc.runtime.arrays.view import View
-from attnc.runtime.devices.launcher import Job
+from attnc.runtime.devices.device import Job
+from attnc.runtime.devices.remote import Remote, Staged
+from attnc.runtime.devices.vulkan import adapter as adapters
 from attnc.runtime.devices.vulkan.adapter import Adapter
 from attnc.runtime.devices.vulkan.shader import LoopsCutShort, Resident, Shader
 
@@ -26,10 +31,35 @@ _UNCUTTABLE = (
 )
 _WITH_DROPOUT = "A call with dropout is not cut into pieces; use a smaller batch."
 # For code whose loops a driver has cut short, the keys that it may be trusted with.
-_trusted_keys: WeakKeyDictionary[Compiled, int] = WeakKeyDictionary()
+_trusted_keys: WeakKeyDictionary[Artifact, int] = WeakKeyDictionary()
 
 
-class Launch:
+def fitted(target: Gpu) -> Gpu:
+    """The adapter's. With none, code can still be compiled for what every adapter offers."""
+    try:
+        adapters.adapters()
+    except DeviceError:
+        return target
+    return adapters.chosen_adapter().target
+
+
+class Vulkan(Remote):
+    """What a kernel needs of the adapter is read from its code, when that is first run."""
+
+    def __init__(self, target: Gpu, place: Place | None) -> None:
+        self.name = adapters.chosen_adapter().name
+
+    def can_take(self, view: View) -> bool:
+        return True  # arrays are packed as they are cut to the adapter's limits
+
+    def stage(self, jobs: Sequence[Job], tensors: Mapping[str, View]) -> Staged:
+        return _Launch(adapters.chosen_adapter(), jobs, tensors)
+
+
+device_for = Vulkan
+
+
+class _Launch:
     """A lone job that fits stays on the device. Otherwise each piece is moved as its turn comes."""
 
     def __init__(self, adapter: Adapter, jobs: Sequence[Job], tensors: Mapping[str, View]) -> None:
@@ -83,7 +113,7 @@ class Launch:
                     raise self._too_large(*excess, "Merge slices of them instead.")
                 steps.append((job, job, None))
             else:
-                whole = Piece(replace(job.call, tensors=dict(self._tensors)))
+                whole = Piece(job.call._replace(tensors=dict(self._tensors)))
                 steps += [(job, *x) for x in self._cut(job, _key_splits(job), whole)]
         return steps
 
@@ -91,7 +121,7 @@ class Launch:
         call = piece.call(shapes_only=True)
         sizes = {f"size_{axis}": size for axis, size in call.sizes.items()}
         scalars = {**whole.scalars, **call.scalars, **sizes}
-        job = Job.of(_compiled(whole, call, splits), call.tensors, scalars, call)
+        job = Job(_compiled(whole, call, splits), scalars, call=call).sized(call.tensors)
         if not (excess := self._excess(job, call.tensors)):
             yield job, piece
             return
@@ -113,13 +143,17 @@ class Launch:
 
 
 @lru_cache(maxsize=256)
-def _shader(adapter: Adapter, compiled: Compiled) -> Shader:
+def _shader(adapter: Adapter, compiled: Artifact) -> Shader:
     return Shader(adapter, compiled.code.decode(), compiled.signature)
+
+
+def _request(job: Job) -> Request | None:
+    return getattr(job.compiled, "request", None)
 
 
 def _may_split(job: Job) -> bool:
     """A schedule that was forced, or saved, is run as it is."""
-    if job.call is None or job.call.op.backward or (request := job.compiled.request) is None:
+    if job.call is None or job.call.op.backward or (request := _request(job)) is None:
         return False
     return request.schedule.key_splits is None and bool(job.compiled.report["schedule"]["fused"])
 
@@ -128,7 +162,6 @@ def _key_splits(job: Job) -> int | None:
     """Enough that no workgroup runs too long, or None if the job's own code has that many."""
     if not _may_split(job):
         return None
-    assert job.call is not None
     most = max(pacing.most_keys(job), _SHORTEST_SWEEP)
     most = min(most, _trusted_keys.get(job.compiled, most))
     if pacing.longest_sweep(job) <= most:
@@ -139,11 +172,10 @@ def _key_splits(job: Job) -> int | None:
     return splits
 
 
-def _compiled(whole: Job, piece: Call, splits: int | None) -> Compiled:
-    assert whole.call is not None
+def _compiled(whole: Job, piece: Call, splits: int | None) -> Artifact:
     if splits is None and piece.op == whole.call.op:
         return whole.compiled
-    if (request := whole.compiled.request) is None:
+    if (request := _request(whole)) is None:
         raise DeviceError(
             "The arrays are larger than the adapter's bindings, and a saved kernel with fixed "
             "sizes, or with mods that read b or h, cannot run on pieces of them; use attnc.compile."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from attnc.runtime.devices.launcher import Job
+from attnc.runtime.devices.device import Job
 from attnc.runtime.devices.vulkan.adapter import Adapter
 from attnc.runtime.devices.vulkan.shader import Dispatch
 
@@ -38,9 +38,8 @@ def most_keys(job: Job) -> int:
 
 def longest_sweep(job: Job) -> int:
     """The most keys that one workgroup does go through."""
-    assert job.call is not None
     parts: int = job.compiled.report["schedule"]["key_splits"]
-    return min(-(-job.call.count(job.call.op.roles.key) // parts), _keys_per_tile(job))
+    return min(-(-int(job.call.count(job.call.op.roles.key)) // parts), _keys_per_tile(job))
 
 
 def _work(job: Job) -> int:
@@ -56,7 +55,6 @@ def _work(job: Job) -> int:
 
 
 def _work_per_key(job: Job) -> int:
-    assert job.call is not None
     schedule = job.compiled.report["schedule"]
     per_score = job.call.op.head_dim + schedule["value_tile"] + _WORK_PER_SCORE
     return int(max(schedule["query_tile"], _FEWEST_ROWS) * per_score)
@@ -64,9 +62,8 @@ def _work_per_key(job: Job) -> int:
 
 def _keys_per_tile(job: Job) -> int:
     """That the rows of one tile may see."""
-    assert job.call is not None
     call, schedule = job.call, job.compiled.report["schedule"]
-    keys = call.count(call.op.roles.key)
+    keys: int = call.count(call.op.roles.key)
     if not call.op.band or call.op.roles.key != (call.op.names.key,):
         return keys
     width = max(call.scalars["left"] + call.scalars["right"], 0)

@@ -11,13 +11,17 @@ import numpy as np
 from attnc.calls.mods.traced import KINDS, Trace, Traced, Untraceable, kind_of
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.formula import Kind
-from attnc.runtime.arrays.view import element_type, is_torch
+from attnc.runtime.arrays.library import is_array
+from attnc.runtime.arrays.view import element_type
 
 Function = Callable[..., Traced]
 
 
 def trace_of(*values: Any) -> Trace:
-    return next(value.trace for value in values if isinstance(value, Traced))
+    for value in values:
+        if isinstance(value, Traced):
+            return value.trace
+    raise Untraceable("it gives a traced value where none is taken; pass it as an operand")
 
 
 def as_kind(x: Traced, kind: Kind) -> Traced:
@@ -25,9 +29,10 @@ def as_kind(x: Traced, kind: Kind) -> Traced:
 
 
 def _alike(trace: Trace, values: tuple[Any, ...], least: Kind = "bool") -> list[Traced]:
-    terms = [trace.lift(value) for value in values]
-    kind = max(least, *(term.kind for term in terms), key=KINDS.index)
-    return [as_kind(term, kind) for term in terms]
+    terms, kind = list(map(trace.lift, values)), least
+    for term in terms:
+        kind = term.kind if kind == "bool" or term.kind == "float" else kind
+    return [x if x.kind == kind else trace.add("cast", kind, [x]) for x in terms]
 
 
 def _primitive(name: str, count: int, least: Kind, result: Kind | None = None) -> Function:
@@ -42,12 +47,12 @@ def _primitive(name: str, count: int, least: Kind, result: Kind | None = None) -
     return apply
 
 
-def _or_logic(arithmetic: Function, logic: Function) -> Function:
+def _or_logic(arithmetic: str, logic: str) -> Function:
     """On two booleans, `+` and `maximum` mean or, and `*` and `minimum` mean and."""
 
     def apply(a: Any, b: Any) -> Traced:
-        x, y = _alike(trace_of(a, b), (a, b))
-        return (logic if x.kind == "bool" else arithmetic)(x, y)
+        terms = _alike(trace := trace_of(a, b), (a, b))
+        return trace.add(logic if terms[0].kind == "bool" else arithmetic, terms[0].kind, terms)
 
     return apply
 
@@ -58,8 +63,8 @@ def _swapped(function: Function) -> Function:
 
 both, either, differ = (_primitive(name, 2, "bool") for name in ("and", "or", "xor"))
 invert = _primitive("not", 1, "bool")
-add, maximum = (_or_logic(_primitive(name, 2, "int"), either) for name in ("add", "max"))
-mul, minimum = (_or_logic(_primitive(name, 2, "int"), both) for name in ("mul", "min"))
+add, maximum = (_or_logic(name, "or") for name in ("add", "max"))
+mul, minimum = (_or_logic(name, "and") for name in ("mul", "min"))
 sub, shl, shr = (_primitive(name, 2, "int") for name in ("sub", "shl", "shr"))
 floordiv, mod = (_primitive(name, 2, "int") for name in ("floordiv", "mod"))
 neg, absolute = (_primitive(name, 1, "int") for name in ("neg", "abs"))
@@ -227,7 +232,7 @@ def _past_nan(pick: Function) -> Function:
 
 
 def _type_named(dtype: Any) -> DType | None:
-    if isinstance(dtype, Traced) or is_torch(dtype):
+    if isinstance(dtype, Traced) or is_array(dtype):
         dtype = dtype.dtype
     if str(dtype).startswith("cpu"):  # a device
         return None

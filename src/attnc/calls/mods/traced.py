@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -14,11 +14,15 @@ import numpy as np
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BY_LONG_NAME, DType
 from attnc.op.formula import SMALL, Formula, Kind, Term
-from attnc.runtime.arrays.view import View, is_gpu_tensor, is_torch, view_of
+from attnc.runtime.arrays import numpy_arrays
+from attnc.runtime.arrays.library import Library, is_array, is_resident
+from attnc.runtime.arrays.view import View, view_of
+from attnc.runtime.binder import bound
 
 KINDS: tuple[Kind, ...] = ("bool", "int", "float")  # each converts to the next
 _DEEPEST = 150  # the compiler recurses along a chain
 _OPERAND_NAMES = ("condition", "input", "other", "exponent")  # as torch has them, in order
+_view_of = bound(view_of)
 
 
 class Untraceable(InputError, UnsupportedError):
@@ -32,12 +36,14 @@ def kind_of(dtype: DType) -> Kind:
 class Trace:
     """The terms recorded so far, and the numbers and arrays that they refer to."""
 
-    def __init__(self, float_type: DType, *, torch: bool, idle: bool = False) -> None:
+    def __init__(
+        self, float_type: DType, library: Library = numpy_arrays.LIBRARY, *, idle: bool = False
+    ) -> None:
         self.terms: list[Term] = []
         self.numbers: dict[str, float] = {}
         self.tables: list[View] = []
         self.float_type = float_type
-        self.torch = torch
+        self.library = library  # of the call's arrays
         self.idle = idle  # there are no queries, so the mod's values will not be used
         self._depths: list[int] = []
 
@@ -48,15 +54,18 @@ class Trace:
         inputs: Iterable[Traced] = (),
         detail: str | float | None = None,
     ) -> Traced:
-        positions = tuple([x.position for x in inputs])
-        self._depths.append(1 + max([self._depths[x] for x in positions], default=0))
-        if self._depths[-1] > _DEEPEST:
+        depths, positions, depth = self._depths, [], 0
+        for each in inputs:  # a mod is traced at every call, so this is kept plain and quick
+            positions.append(position := each.position)
+            depth = depth if depth > depths[position] else depths[position]
+        if depth >= _DEEPEST:
             raise Untraceable(
                 f"it chains more than {_DEEPEST} operations; work the values out beforehand and "
                 "look them up in a table"
             )
-        self.terms.append(Term(name, kind, positions, detail))
-        return Traced(self, len(self.terms) - 1, kind)
+        depths.append(depth + 1)
+        self.terms.append(tuple.__new__(Term, (name, kind, tuple(positions), detail)))
+        return Traced(self, len(depths) - 1, kind)
 
     def const(self, number: float) -> Traced:
         """A number that belongs to a function's definition, and is compiled in."""
@@ -68,10 +77,11 @@ class Trace:
             if value.trace is not self:
                 raise Untraceable("it uses a traced value kept from an earlier call; recompute it")
             return value
-        if is_gpu_tensor(value) and value.numel() == 1:  # reading it here would wait for the GPU
-            view = view_of("an array that it captures", value.reshape(1))
-            return self.look_up(view, [self.const(0)])
-        number = _number_in(value)
+        if type(number := value) is not float and type(value) is not int:
+            if is_resident(value) and value.numel() == 1:  # reading it would wait for the GPU
+                view = view_of("an array that it captures", value.reshape(1))
+                return self.look_up(view, [self.const(0)])
+            number = _number_in(value)
         kind, name = _kind_of_number(number), f"number{len(self.numbers)}"
         if kind == "int" and not -(2**63) <= number < 2**63:
             raise Untraceable(f"{number} does not fit in 64 bits; use a smaller integer")
@@ -93,13 +103,18 @@ class Trace:
 
     def formula(self, result: Traced) -> Formula:
         """The terms that `result` needs."""
-        needed = {result.position}
-        for position in range(result.position, -1, -1):
-            if position in needed:
-                needed.update(self.terms[position].inputs)
-        renumbered = {old: new for new, old in enumerate(sorted(needed))}
-        kept = (self.terms[old] for old in renumbered)
-        return tuple(Term(a, b, tuple([renumbered[i] for i in c]), d) for a, b, c, d in kept)
+        return _pruned(tuple(self.terms), result.position)
+
+
+@lru_cache(maxsize=256)
+def _pruned(terms: Formula, last: int) -> Formula:
+    needed = {last}
+    for position in range(last, -1, -1):
+        if position in needed:
+            needed.update(terms[position].inputs)
+    renumbered = {old: new for new, old in enumerate(sorted(needed))}
+    kept = (terms[old] for old in renumbered)
+    return tuple(Term(a, b, tuple([renumbered[i] for i in c]), d) for a, b, c, d in kept)
 
 
 def _check_look_up(view: View, index_kinds: Iterable[Kind]) -> None:
@@ -118,7 +133,7 @@ def _number_in(value: Any) -> float:
         if value.chosen:
             raise Untraceable("it uses a whole row of an array; give an index for every dimension")
         value = value.view
-    if isinstance(value, np.ndarray | View) or is_torch(value):
+    if isinstance(value, View) or is_array(value):
         view = view_of("an array that it captures", value)
         if any(size != 1 for size in view.shape):
             raise Untraceable(f"it uses a whole array of shape {view.shape}; index one element")
@@ -140,7 +155,7 @@ class Table:
     @property
     def view(self) -> View:
         """Never kept, since a tensor's memory may be replaced between calls."""
-        return view_of("an array that it captures", self.array)
+        return _view_of("an array that it captures", self.array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -183,7 +198,7 @@ class Table:
         numbers = [_number_in(index) for index in chosen]
         _check_look_up(self.view, map(_kind_of_number, numbers))
         spots = zip(numbers, self.view.shape, strict=True)
-        array = self.array if is_gpu_tensor(self.array) else self.view.numpy()
+        array = self.array if is_resident(self.array) else self.view.numpy()
         return array[tuple(int(min(max(i, -n), n - 1)) for i, n in spots)]
 
 
@@ -205,7 +220,7 @@ class Traced:
     @property
     def dtype(self) -> Any:
         name = {"bool": "bool", "int": "int64"}.get(self.kind, self.trace.float_type.long_name)
-        return getattr(sys.modules["torch"], name) if self.trace.torch else BY_LONG_NAME[name].numpy
+        return self.trace.library.element(BY_LONG_NAME[name])
 
     def __bool__(self) -> NoReturn:
         raise Untraceable(

@@ -5,20 +5,46 @@ from __future__ import annotations
 import linecache
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from attnc.calls.mods.functions import as_kind
 from attnc.calls.mods.traced import Table, Trace, Traced, Untraceable
 from attnc.errors import Error, InputError
+from attnc.ir.dtypes import F32, F64, DType
 from attnc.op.formula import Formula
+from attnc.op.parameters import Options
+from attnc.runtime.arrays.library import Library, library_of
 from attnc.runtime.arrays.view import LISTS, View, from_list, view_of
+from attnc.runtime.binder import bound
 
 _LIBRARIES = ("attnc", "numpy", "torch")
 _COORDINATES = ("b", "h", "p", "key")
 
 
+@dataclass(frozen=True)
+class Formulas:
+    """What is compiled in. A binder compares it as a whole."""
+
+    score_mod: Formula | None = None
+    mask_mod: Formula | None = None
+
+
+class Mods(NamedTuple):
+    formulas: Formulas = Formulas()
+    numbers: Mapping[str, float] = {}
+    tables: tuple[View, ...] = ()
+
+    @property
+    def table_types(self) -> tuple[tuple[DType, int], ...]:
+        return tuple((view.dtype, len(view.shape)) for view in self.tables)
+
+
+NO_MODS = Mods()
+
+
 def table(array: Any) -> Table:
-    """Let a mod index `array` with traced values. The array is read in place, at each call."""
+    """Let a mod index `array` with traced values. It is read at each call, but a list is copied."""
     if isinstance(array, Table):
         return array
     name = "The argument of attnc.table"
@@ -27,8 +53,35 @@ def table(array: Any) -> Table:
     return Table(array)
 
 
-def trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
-    """`name` is "score_mod" or "mask_mod"."""
+def trace_mods(options: Options, q: Any) -> Mods:
+    """Done at every call, and before its binder, since nothing tells what a mod has captured."""
+    if options.score_mod is None and options.mask_mod is None:
+        return NO_MODS
+    if (library := library_of(q)).wants_gradient(q):
+        with library.untracked():  # not around the mods, or a parameter in one would go unnoticed
+            facts = _facts_of(q)
+    else:
+        facts = _facts_of(q)
+    return traced_with(options, *facts)
+
+
+@bound
+def _facts_of(q: Any) -> tuple[DType, Library, bool]:
+    view = view_of("q", q)
+    return view.dtype, view.library, view.empty
+
+
+def traced_with(options: Options, dtype: DType, library: Library, idle: bool) -> Mods:
+    trace = Trace(F64 if dtype is F64 else F32, library, idle=idle)
+    score, mask = options.score_mod, options.mask_mod
+    formulas = Formulas(
+        None if score is None else _trace_mod(trace, "score_mod", score),
+        None if mask is None else _trace_mod(trace, "mask_mod", mask),
+    )
+    return Mods(formulas, trace.numbers, tuple(trace.tables))
+
+
+def _trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
     if not callable(mod):
         raise InputError(f"{name} is a {type(mod).__name__}; pass a function.")
     score = [trace.add("score", "float")] if name == "score_mod" else []

@@ -11,6 +11,7 @@ from attnc.backends.launch_plan import LaunchPlan
 from attnc.backends.targets.cpu import Cpu, host
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls.description import Description
+from attnc.calls.devices import vendor_of
 from attnc.calls.saved.header import c_header
 from attnc.compiler.compile import Compiled
 from attnc.errors import UnsupportedError
@@ -26,9 +27,9 @@ _GPU_FIELDS = ("name", "vendor", "lanes", "memory_limit_bytes", "most_threads", 
 
 
 def code_files(description: Description, compiled: Compiled) -> dict[str, bytes]:
-    if isinstance(compiled.target, Cpu):
+    if not compiled.plan:
         return {CODE_FILES["cpu"]: compiled.code, _HEADER: c_header(description, compiled).encode()}
-    return {CODE_FILES[compiled.target.vendor]: compiled.code}
+    return {CODE_FILES[vendor_of(compiled.target)]: compiled.code}
 
 
 def code_fields(compiled: Compiled) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from attnc.calls.description import Description
 from attnc.calls.saved.code import CODE_FILES, code_files
-from attnc.calls.saved.header import identifier
+from attnc.calls.saved.header import identifier as identifier
 from attnc.calls.saved.manifest import FORMAT_VERSION, Json, Writer, read_kernel
 from attnc.compiler.compile import Compiled
 from attnc.errors import InputError, UnsupportedError
@@ -127,12 +127,17 @@ def _written_by_us(folder: Path) -> set[str]:
 def _manifest(folder: Path) -> Json:
     path = folder / MANIFEST
     try:
-        manifest = json.loads(path.read_bytes())
-        version, checksum = manifest["format_version"], manifest.get("checksum")
+        return _parsed(path, path.read_bytes())
     except OSError as error:
         raise InputError(
             f"{folder} is not a saved kernel: {MANIFEST} cannot be read ({error.strerror})."
         ) from error
+
+
+def _parsed(path: Path, text: bytes) -> Json:
+    try:
+        manifest = json.loads(text)
+        version, checksum = manifest["format_version"], manifest.get("checksum")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(path, "it is not a kernel's manifest") from error
     if version != FORMAT_VERSION:
@@ -149,10 +154,22 @@ def _manifest(folder: Path) -> Json:
 
 
 def read(folder: Path) -> tuple[Description, Compiled]:
-    manifest, files = _manifest(folder), {}
+    return _kernel(folder, _manifest(folder), lambda name: (folder / name).read_bytes())
+
+
+def read_files(files: Mapping[str, bytes]) -> tuple[Description, Compiled]:
+    """What `files_of` gave."""
+    folder = Path("a pickled kernel")
+    return _kernel(folder, _parsed(folder / MANIFEST, files[MANIFEST]), files.__getitem__)
+
+
+def _kernel(
+    folder: Path, manifest: Json, contents: Callable[[str], bytes]
+) -> tuple[Description, Compiled]:
+    files = {}
     for name, digest in manifest["files"].items():
         try:
-            files[name] = (folder / name).read_bytes()
+            files[name] = contents(name)
         except OSError as error:
             raise _damaged(folder / name, f"it cannot be read ({error.strerror})") from error
         if _digest(files[name]) != digest:

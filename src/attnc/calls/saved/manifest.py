@@ -2,7 +2,7 @@
 
 Every later release must read what this one writes. So each field is spelled out here, and none
 is taken from the layout of a class. To change what a field means, raise `FORMAT_VERSION` and keep
-reading the old one. The argument block of `emit/abi.py` is part of the format too.
+reading the old one. The argument block of `backends/abi.py` is part of the format too.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from attnc.calls.bind import Mods
 from attnc.calls.description import Description
-from attnc.calls.options import Options, small_array
+from attnc.calls.mods.tracing import Formulas, Mods
+from attnc.calls.options import small_array
 from attnc.calls.plan import scalars_of
 from attnc.calls.saved.code import code_fields, read_code
 from attnc.calls.wrapper_graph import Argument, Node, Wiring, in_order
@@ -23,16 +23,14 @@ from attnc.compiler.compile import Compiled
 from attnc.ir.dtypes import BY_NAME, Array
 from attnc.op.attention_op import AttentionOp, Names, Operand
 from attnc.op.formula import Formula, Term
+from attnc.op.parameters import PARAMETERS, SWITCHES, Options
 from attnc.op.schedule import Advice, schedule_from_json, schedule_to_json
 from attnc.runtime.arrays.view import element_type, view_of
 
 FORMAT_VERSION = 1
 Json: TypeAlias = Any
 _NAMES = ("batch", "head", "query", "key")
-_OPTIONS = (
-    *("scale", "causal", "window", "q_offset", "kv_lengths", "kv_scale", "softcap", "sinks"),
-    *("layout", "return_lse", "page_table", "q_starts", "kv_starts"),
-)
+_OPTIONS = {x.saved_as: x.name for x in PARAMETERS if x.saved_as}
 
 
 class Writer:
@@ -43,7 +41,7 @@ class Writer:
 
     def kernel(self, described: Description, compiled: Compiled) -> dict[str, Json]:
         advice = described.advice
-        options = {name: getattr(described.options, name) for name in _OPTIONS}
+        options = {saved: getattr(described.options, name) for saved, name in _OPTIONS.items()}
         tables = () if described.wiring else described.captured.tables
         return {
             "format_version": FORMAT_VERSION,
@@ -120,7 +118,8 @@ def _op(op: AttentionOp) -> Json:
         "broadcasts": op.broadcasts,
         "lse": op.lse,
         "band": op.band,
-        "softcap": op.softcap,
+        "softcap": False,
+        **dict.fromkeys(op.switches, True),
         "regime": op.regime,
         **({"unchecked": True} if op.unchecked else {}),
         "score_mod": _terms(op.score_mod or ()),
@@ -166,10 +165,10 @@ def read_kernel(manifest: Json, files: Mapping[str, bytes]) -> tuple[Description
     description = Description(
         op,
         dict(manifest["sizes"]),
-        Options(**{name: _restored(options[name]) for name in _OPTIONS if name in options}),
+        Options(**{name: _restored(options[x]) for x, name in _OPTIONS.items() if x in options}),
         name=manifest["name"],
         captured=Mods(
-            op.score_mod, op.mask_mod, numbers, tuple(view_of("table", x) for x in tables)
+            Formulas(op.score_mod, op.mask_mod), numbers, tuple(view_of("table", x) for x in tables)
         ),
         wiring=manifest["function"] and _read_wiring(manifest, array),
         dynamic=tuple(manifest["dynamic"]),
@@ -196,7 +195,7 @@ def _read_op(saved: Json) -> AttentionOp:
         broadcasts=saved["broadcasts"],
         lse=saved["lse"],
         band=saved["band"],
-        softcap=saved["softcap"],
+        switches=tuple(name for name in SWITCHES.values() if saved.get(name)),
         regime=saved["regime"],
         unchecked=saved.get("unchecked", False),
         score_mod=_read_terms(saved["score_mod"]) or None,

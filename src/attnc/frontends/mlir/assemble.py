@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from attnc.calls.bind import Mods
 from attnc.calls.description import Description, stand_in
+from attnc.calls.mods.tracing import Formulas, Mods
 from attnc.calls.wrapper_graph import Argument, Node, Size, Wiring, in_order
 from attnc.frontends.mlir import shaping
 from attnc.frontends.mlir.draft import Draft, blamed_on
@@ -188,7 +188,7 @@ def _finished(
         described,
         op=op,
         options=options,
-        captured=Mods(op.score_mod, op.mask_mod, numbers, views),
+        captured=Mods(Formulas(op.score_mod, op.mask_mod), numbers, views),
         wiring=Wiring(tuple(arguments), operands, tuple(results)),
         notes=(*described.notes, *notes),
     )

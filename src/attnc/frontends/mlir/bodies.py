@@ -22,7 +22,7 @@ class Body:
     """Gathers terms, and the nodes that their "input" and "lookup" leaves stand for."""
 
     def __init__(self, follow: Callable[[Op, Token], Node]) -> None:
-        self.trace = Trace(F64, torch=False)
+        self.trace = Trace(F64)
         self._follow = follow
         self._inputs: list[Node] = []
 

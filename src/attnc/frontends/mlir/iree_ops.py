@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from attnc.calls.description import Description
-from attnc.calls.options import Options
 from attnc.frontends.mlir.draft import DEFAULT_SIZES, Draft, blamed_on
 from attnc.frontends.mlir.lexer import first
 from attnc.frontends.mlir.schedules import read_schedule
@@ -23,6 +22,7 @@ from attnc.frontends.mlir.syntax import (
 )
 from attnc.ir.dtypes import BOOL, F32, I8
 from attnc.op.attention_op import AttentionOp, Names, Operand, infer_roles, regime_for
+from attnc.op.parameters import Options
 
 ONLINE = "iree_linalg_ext.online_attention"
 IREE_OPS = ("iree_linalg_ext.attention", ONLINE)

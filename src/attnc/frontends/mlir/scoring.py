@@ -97,7 +97,7 @@ class _Inliner:
     """Writes one element of a node as terms, or raises `UnsupportedError`."""
 
     def __init__(self) -> None:
-        self.trace = Trace(F32, torch=False)
+        self.trace = Trace(F32)
         self.numbers: dict[Node, str] = {}
         self.tables: dict[Node, int] = {}
         self._steps = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from attnc.calls.description import Description, stand_in
-from attnc.calls.options import Options
 from attnc.calls.prepare import prepare
 from attnc.frontends.mlir import shaping, syntax
 from attnc.frontends.mlir.constants import parse_constant
@@ -13,6 +12,7 @@ from attnc.frontends.mlir.lexer import first, inside
 from attnc.frontends.mlir.structure import Definition, Op
 from attnc.frontends.mlir.syntax import Type, Use, attributes, ins_and_outs, parse_type, result_type
 from attnc.op.attention_op import GROUP, Operand
+from attnc.op.parameters import Options
 
 _TM_TENSOR = "tm_tensor.attention"
 _SDPA = "torch.aten.scaled_dot_product_attention"

@@ -7,134 +7,197 @@ none of those is watching.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnc.calls import gradients
-from attnc.calls.api import attention
+from attnc.calls import api
+from attnc.calls.gradients import Dropout, Request, by_rows, run_backward, run_forward
 from attnc.calls.options import real
-from attnc.errors import InputError, UnsupportedError
+from attnc.errors import InputError
+from attnc.op.parameters import Options, options_from
+from attnc.runtime.arrays import torch_graph
+from attnc.runtime.arrays.library import differentiating
+from attnc.runtime.arrays.torch_tensors import layout_of
 from attnc.runtime.arrays.tracers import ends_the_graph
+from attnc.runtime.binder import bound, effect, live
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+F = TypeVar("F", bound=Callable[..., Any])
+_PLAIN = (Tensor, torch.nn.Parameter)
 _real = ends_the_graph(real)  # which refuses a tensor that requires a gradient
+_attend = ends_the_graph(api.attend)
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # as with `is_grads_batched=True`
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? seed, float dropout, "
     "float? scale, SymInt? left, SymInt? right, SymInt q_offset, float? softcap, str? order"
 )
 
 
-@lru_cache(maxsize=256)
-def _options(
-    scale: float | None,
-    left: int | None,
-    right: int | None,
-    q_offset: int,
-    softcap: float | None,
-    order: str | None,
-) -> Mapping[str, Any]:
-    """The operators' settings, as `attnc.attention` takes them."""
-    options: dict[str, Any] = {"scale": scale, "softcap": softcap}
-    if order is not None:
-        options["layout"] = f"bhqd,bhkd,bhkv->{order}v"
-    if left is None and right == 0:
-        options |= {"causal": True, "q_offset": q_offset}
-    elif left is not None or right is not None:
-        options |= {"window": (left, right), "q_offset": q_offset}
-    return options
+class Settings(NamedTuple):
+    """The operators' arguments after the tensors. `left` and `right` are the window's sides.
+
+    `order`, such as "bqh", says how the result's batch, heads and queries lie in memory. It asks
+    for four dimensions, and no broadcasting of Q, K or V.
+    """
+
+    dropout: float = 0.0
+    scale: float | None = None
+    left: int | None = None
+    right: int | None = None
+    q_offset: int = 0
+    softcap: float | None = None
+    order: str | None = None
+
+    def options(self, mask: Tensor | None, sinks: Tensor | None) -> Options:
+        given: dict[str, Any] = {
+            "scale": self.scale,
+            "mask": mask,
+            "softcap": self.softcap,
+            "sinks": sinks,
+        }
+        given["layout"] = self.order and f"bhqd,bhkd,bhkv->{self.order}v"
+        if self.left is None and self.right == 0:
+            given |= {"causal": True, "q_offset": self.q_offset}
+        elif self.left is not None or self.right is not None:
+            given |= {"window": (self.left, self.right), "q_offset": self.q_offset}
+        return options_from(given)
+
+
+def front_end(function: F) -> F:
+    """A function of tensors that ends in `attend`. It gets binders, unless torch is watching."""
+
+    @bound
+    def recorded(*arguments: Any) -> Any:
+        if _watched(arguments) or live(torch._C._is_any_autocast_enabled)():
+            return effect(function)(*arguments)
+        for each in arguments:
+            if isinstance(each, Tensor):  # then the function's questions about it cost nothing
+                layout_of(each)
+        return function(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        return function(*arguments) if _is_dynamo_compiling() else recorded(*arguments)
+
+    return cast(F, call)
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None = None,
-    sinks: Tensor | None = None,
-    *,
-    scale: float | None = None,
-    left: int | None = None,
-    right: int | None = None,
-    q_offset: int = 0,
-    softcap: float | None = None,
-    dropout: float = 0.0,
-    order: str | None = None,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    settings: Settings,
     needs_lse: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result, and the lse if it is needed. `left` and `right` are the sides of the window.
-
-    `order`, such as "bqh", says how the result's batch, heads and queries lie in memory. It asks
-    for four dimensions, and no broadcasting of Q, K or V.
-    """
+    """The result, and the lse if it is needed."""
+    dropout, scale, order = settings.dropout, settings.scale, settings.order
     if dropout is None or isinstance(dropout, str) or not 0 <= dropout <= 1:
         raise InputError(f"The probability of dropout is {dropout!r}; give one from 0 to 1.")
-    if scale is not None and type(scale) is not float:
+    if scale is not None and scale.__class__ is not float:
         is_symbol = torch.compiler.is_compiling() and not isinstance(scale, Tensor)
         scale = float(scale) if is_symbol else _real("scale", scale)
-    settings = scale, left, right, q_offset, softcap, order
+        settings = Settings(dropout, scale, *settings[2:])
     tensors = q, k, v, mask, sinks
-    if not (dropout or needs_lse or _watched(tensors)):
-        out, lse = attention(q, k, v, mask=mask, sinks=sinks, **_options(*settings)), None
+    if _watched(tensors) or dropout or needs_lse or differentiating(*tensors):
+        results = _in_graph(tensors, settings)
+        out, lse = results[0], results[1] if needs_lse else None
     else:
-        # Drawn out here, so that the operator itself is a pure function.
-        seed = torch.randint(2**63 - 1, (), device="cpu") if dropout else None
-        call = _Attention.apply if _transformed() else _forward
-        out, lse = call(*tensors, seed, float(dropout), *settings)
+        out, lse = _attend(q, k, v, settings.options(mask, sinks)), None
     if order is None:
         return out, lse
     axes = order.index("b"), order.index("h"), order.index("q")
     return out.permute(*axes, 3), None if lse is None else lse.permute(axes)
 
 
-def _watched(tensors: tuple[Tensor | None, ...]) -> bool:
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+@effect
+def _in_graph(tensors: tuple[Tensor | None, ...], settings: Settings) -> Any:
+    # Drawn out here, so that the operator itself is a pure function.
+    seed = torch.randint(2**63 - 1, (), device="cpu") if settings.dropout else None
+    plain = float(settings.dropout), *settings[1:]
+    if _transformed():
+        return torch_graph.Node.apply(_Passes(plain), *tensors, seed)
+    if _watched(tensors):
+        return _forward(*tensors, seed, *plain)
+    return torch_graph.differentiate(_Passes(plain, is_direct=True), *tensors, seed)
+
+
+def _watched(arguments: Sequence[Any]) -> bool:
+    """Whether anything but autograd would see an operator, or the dispatcher has work to do."""
+    if _is_dynamo_compiling() or live(torch.compiler.is_compiling)():
         return True
-    recording = torch.is_grad_enabled()
-    for x in tensors:
-        if type(x) not in _PLAIN or (recording and x is not None and x.requires_grad):
-            return True
-    return _transformed() or torch._C._is_tracing()
+    if live(torch._C._len_torch_dispatch_stack)() or _transformed() or live(torch._C._is_tracing)():
+        return True
+    return any(x.__class__ not in _PLAIN or x.is_neg() for x in arguments if isinstance(x, Tensor))
 
 
 def _transformed() -> bool:
     """By `torch.func`, or by forward-mode differentiation."""
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+    is_functional = live(torch._C._are_functorch_transforms_active)()
+    return bool(is_functional or live(forward_ad)._current_level >= 0)
 
 
-def _run_forward(*arguments: Any) -> Any:
-    q, k, v, mask, sinks, seed, p, *settings = arguments
-    options = {"mask": mask, "sinks": sinks, **_options(*settings)}
+@dataclass(frozen=True)
+class _Passes:
+    """Its inputs are the operator's tensors."""
+
+    settings: tuple[Any, ...]
+    is_direct: bool = False
+
+    def forward(self, *tensors: Any) -> Any:
+        return (_run_forward if self.is_direct else _forward)(*tensors, *self.settings)
+
+    def backward(self, needed: Sequence[bool], *known: Any) -> Any:
+        is_batched = any(x is not None and _is_batched(x) for x in known[2:4])
+        if self.is_direct and not (is_batched or _watched(known)):
+            return _run_backward(by_rows(*known[:4]), needed[3], *known[4:], *self.settings)
+        return _backward(*known[:4], needed[3], *known[4:], *self.settings)
+
+
+def _request(mask: Any, sinks: Any, seed: Any, *given: Any) -> Request:
+    settings = Settings(*given)
+    dropout = None if seed is None else Dropout(settings.dropout, seed.item())
+    return Request(settings.options(mask, sinks), dropout)
+
+
+@bound
+def _run_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+    return run_forward(q, k, v, _request(*others))
+
+
+@bound
+def _run_backward(known: Any, of_mask: bool, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
+    return run_backward(q, k, v, _request(*others), known, of_mask, False)
+
+
+@ends_the_graph
+def _forward_kernel(*arguments: Any) -> Any:
     with torch.no_grad():
-        if seed is None:  # this way in remembers a call's checks
-            return attention(q, k, v, return_lse=True, **options)
-        return gradients.forward(q, k, v, dropout=gradients.Dropout(p, int(seed)), **options)
+        return _run_forward(*arguments)
 
 
-def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+@ends_the_graph
+def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     """A gradient that was not asked for is empty, since an operator cannot return None."""
-    out, lse, d_out, d_lse, of_mask, q, k, v, mask, sinks, seed, p, *settings = arguments
-    options = {"mask": mask, "sinks": sinks, **_options(*settings)}
-    dropout = None if seed is None else gradients.Dropout(p, int(seed))
     with torch.no_grad():
-        found = gradients.backward(
-            q, k, v, out, lse, d_out, d_lse, dropout=dropout, of_mask=of_mask, **options
-        )
-    return tuple(q.new_empty(0) if x is None else x for x in found)
+        found = _run_backward(by_rows(*arguments[:4]), *arguments[4:])
+    return tuple(found.q.new_empty(0) if x is None else x for x in found)
 
 
 _forward = torch.library.custom_op(
     "attnc::attention",
-    _run_forward,
+    _forward_kernel,
     mutates_args=(),
     schema=f"({_INPUTS}) -> (Tensor, Tensor)",
 )
 _backward = torch.library.custom_op(
     "attnc::attention_backward",
-    _run_backward,
+    _backward_kernel,
     mutates_args=(),
     schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, {_INPUTS}) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
@@ -159,57 +222,14 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-class _Attention(torch.autograd.Function):  # type: ignore[misc]
-    """The operator's derivative. `torch.func` cannot use a registered one, and calls this."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _forward(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:6], *output)
-        ctx.settings = inputs[6:]
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        *inputs, out, lse = ctx.saved_tensors
-        d_out = torch.zeros_like(out) if d_out is None else d_out
-        needs = ctx.needs_input_grad[:5]
-        found = _Gradients.apply(out, lse, d_out, d_lse, needs[3], *inputs, *ctx.settings)
-        wanted = [x if needed else None for x, needed in zip(found, needs, strict=True)]
-        return *wanted, *[None] * (1 + len(ctx.settings))
-
-    @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise UnsupportedError("attnc has no forward-mode derivative; use reverse mode.")
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    torch_graph.keep(ctx, _Passes(inputs[6:]), inputs[:6], output)
 
 
-class _Gradients(torch.autograd.Function):  # type: ignore[misc]
-    """Lets `create_graph=True` pass, and fails only if a second derivative is then taken."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _backward(*arguments)
-
-    @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(*_: Any) -> NoReturn:
-        raise UnsupportedError(
-            "attnc has no second derivative of attention; use torch's math back end for this call."
-        )
-
-    jvp = backward
+def _gradients(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Tensor | None, ...]:
+    return tuple(torch_graph.gradients(ctx, ctx.needs_input_grad, d_out, d_lse))
 
 
 _forward.register_fake(_forward_shapes)
 _backward.register_fake(_backward_shapes)
-_forward.register_autograd(_Attention.backward, setup_context=_Attention.setup_context)
+_forward.register_autograd(_gradients, setup_context=_keep)

@@ -7,18 +7,19 @@ follow one step behind it, gathering every rank's share until they are back with
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnc.calls import gradients
-from attnc.calls.autograd import once
-from attnc.errors import UnsupportedError
 from attnc.frontends.torch.ring_slices import Slices
 from attnc.frontends.torch.ring_total import Total
 from attnc.frontends.torch.ring_transport import Ring
 from attnc.frontends.torch.tensors import untraced
+from attnc.runtime.arrays.library import library_of
 
 
 @untraced
@@ -37,36 +38,35 @@ def context_parallel_attention(
     inputs = q, k, v, options.get("mask"), options.get("sinks")
     grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     return_lse = options.pop("return_lse", False)
-    out, lse = _RingAttention.apply(ring, Slices(ring, q, k, v, options, grad), *inputs)
+    slices = Slices(ring, q, k, v, options, grad)
+    tensors = [x if isinstance(x, Tensor) else None for x in inputs] + (
+        slices.hold() if grad else []
+    )
+    out, lse = library_of(q).differentiate(_Passes(ring, slices), *tensors)
     return (out, lse) if return_lse else out
 
 
-class _RingAttention(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, ring: Ring, slices: Slices, *inputs: Any) -> tuple[Tensor, Tensor]:
-        q, k, v, mask, sinks = inputs
+@dataclass
+class _Passes:
+    """Its inputs are Q, K, V, the mask, the sinks, and the mods' tables."""
+
+    ring: Ring
+    slices: Slices
+    correction: Tensor | None = None
+
+    def forward(self, *inputs: Any) -> tuple[Tensor, Tensor]:
         total = Total()
-        for origin, (keys, values) in ring.circulate((k, v), slices.lengths):
-            total.add(q, keys, values, slices.options_for(origin))
-        out, lse = total.out.to(total.dtype), total.lse
-        if any(ctx.needs_input_grad):
-            ctx.ring, ctx.slices, ctx.correction = ring, slices, total.correction()
-            watched = [x for x in (sinks, *slices.hold()) if isinstance(x, Tensor)]
-            ctx.save_for_backward(q, k, v, mask, out, lse, *watched)
-        return out, lse
+        for origin, (keys, values) in self.ring.circulate(inputs[1:3], self.slices.lengths):
+            total.add(inputs[0], keys, values, self.slices.options_for(origin))
+        self.correction = total.correction()
+        return total.out.to(total.dtype), total.lse
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
-        needs, (q, k, v, mask, out, lse, *_) = ctx.needs_input_grad[2:], ctx.saved_tensors
-        if ctx.correction is not None:  # every gradient is linear in the weights, and in these
-            d_out, d_lse = d_out * ctx.correction[..., None], d_lse * ctx.correction
-        known = q, k, v, mask if needs[3] else None, out, lse, d_out, d_lse
-        found = once(lambda: _gradients(ctx.ring, ctx.slices, *known), *known)
-        return None, None, *(x if needed else None for x, needed in zip(found, needs, strict=True))
-
-    @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise UnsupportedError("attnc has no forward-mode derivative; use reverse mode.")
+    def backward(self, needed: Sequence[bool], *known: Any) -> gradients.Gradients:
+        out, lse, d_out, d_lse, q, k, v, mask, *_ = known
+        if (factor := self.correction) is not None:  # every gradient is linear in the weights
+            d_out, d_lse = d_out * factor[..., None], None if d_lse is None else d_lse * factor
+        mask = mask if needed[3] else None
+        return _gradients(self.ring, self.slices, q, k, v, mask, out, lse, d_out, d_lse)
 
 
 def _gradients(

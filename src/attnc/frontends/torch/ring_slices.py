@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from attnc.calls.autograd import as_tensor, frozen
-from attnc.calls.bind import Mods, trace_mods, views_of
-from attnc.calls.mods.tracing import replayed
-from attnc.calls.options import Options, integers
+from attnc.calls.bind import views_of
+from attnc.calls.mods.tracing import NO_MODS, replayed, trace_mods
+from attnc.calls.options import frozen, has_band, integers
 from attnc.calls.prepare import prepare
 from attnc.errors import Error, InputError, UnsupportedError
 from attnc.frontends.torch.ring_transport import Ring
 from attnc.frontends.torch.tensors import check_dense
+from attnc.op.parameters import options_from
+from attnc.runtime.arrays.torch_tensors import LIBRARY
 from attnc.runtime.arrays.view import view_of
 
 _REMEDIES = {
@@ -50,7 +51,7 @@ class Slices:
         self.lengths = [x.keys for x in statements]
         self._starts = [0, *itertools.accumulate(self.lengths)]
         self._rank, self._options = ring.rank, options
-        self._first_query, self._mods = sum(queries[: ring.rank]), Mods()
+        self._first_query, self._mods = sum(queries[: ring.rank]), NO_MODS
         _agreed(ring, lambda: self._check(q, k, v, sum(queries)))
 
     def hold(self) -> list[Tensor]:
@@ -59,7 +60,7 @@ class Slices:
             name: x if name in ("mask", "sinks") and isinstance(x, Tensor) else frozen(name, x)
             for name, x in self._options.items()
         }
-        tensors = [as_tensor("a table", view.owner) for view in self._mods.tables]
+        tensors = [LIBRARY.tracked("a table", view.owner) for view in self._mods.tables]
         self._mods = self._mods._replace(tables=tuple(view_of("a table", x) for x in tensors))
         return tensors
 
@@ -78,15 +79,15 @@ class Slices:
         if self._valid is not None:
             options["kv_lengths"] = np.clip(self._valid - start, 0, self.lengths[origin])
         for name in ("score_mod", "mask_mod"):
-            if formula := getattr(self._mods, name):
+            if formula := getattr(self._mods.formulas, name):
                 mod = replayed(formula, self._mods.numbers, self._mods.tables)
                 options[name] = _shifted(mod, start)
         return options
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, queries: int) -> _Statement:
         """As one call over all keys, which stand-ins without memory of their own allow."""
-        options, keys = Options().updated(self._options), self._starts[-1]
-        if options.q_offset is None and options.band and queries != keys:
+        options, keys = options_from(dict(self._options)), self._starts[-1]
+        if options.q_offset is None and has_band(options) and queries != keys:
             raise InputError(
                 f"causal or window with {queries} queries and {keys} keys in all is ambiguous; "
                 'pass q_offset=0 or q_offset="end".'
@@ -96,7 +97,7 @@ class Slices:
         options = options._replace(mask=_detached(options.mask), sinks=_detached(options.sinks))
         views = views_of(q.detach(), k, v, options)
         # Once, for both passes, and with gradients on so that a captured parameter is refused.
-        self._mods = trace_mods(options, views["q"])
+        self._mods = trace_mods(options, q)
         prepare(views, options, self._mods)
         lengths, offset = options.kv_lengths, options.q_offset
         self._valid = None if lengths is None else integers("kv_lengths", _on_host(lengths))
@@ -110,7 +111,7 @@ def _statement(
     q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any], grad: bool
 ) -> _Statement:
     check_dense(q=q, k=k, v=v, mask=options.get("mask"))
-    given = Options().updated(options)
+    given = options_from(dict(options))
     for name, remedy in _REMEDIES.items():
         if getattr(given, name) is not None:
             raise UnsupportedError(f"context_parallel_attention takes no {name}; {remedy}.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attnc.errors import InputError
-from attnc.frontends.torch.custom_op import attend
+from attnc.frontends.torch.custom_op import Settings, attend, front_end
 from attnc.frontends.torch.tensors import autocast, check_dense
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -30,8 +30,22 @@ def scaled_dot_product_attention(
 
     As there, `is_causal` puts the first query on the first key. With `attn_mask`, both apply.
     """
+    return _sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@front_end
+def _sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     q_offset = 0
-    if attn_mask is not None and type(attn_mask) is not Tensor and _is_causal_bias(attn_mask):
+    if attn_mask is not None and attn_mask.__class__ is not Tensor and _is_causal_bias(attn_mask):
         q_offset = _offset_of(attn_mask, query, key, is_causal)
         attn_mask, is_causal = None, True
     check_dense(query=query, key=key, value=value, attn_mask=attn_mask)
@@ -49,10 +63,8 @@ def scaled_dot_product_attention(
     # Models `view` the result, so it lies as torch's would: like the query, where torch is fused.
     elif not q.is_contiguous() and (q.is_cuda or (not dropout_p and q.shape[3] == v.shape[3])):
         order = _order_of(q)
-    right = 0 if is_causal else None
-    return attend(
-        q, k, v, mask, scale=scale, right=right, q_offset=q_offset, dropout=dropout_p, order=order
-    )[0]
+    settings = Settings(dropout_p, scale, None, 0 if is_causal else None, q_offset, None, order)
+    return attend(q, k, v, mask, None, settings)[0]
 
 
 def _nothing_broadcasts(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

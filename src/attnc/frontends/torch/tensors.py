@@ -23,25 +23,28 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
 
 def check_dense(**tensors: Tensor | None) -> None:
     """The first tensor is the query, and says where all must be. Only a mask may be None."""
-    device = None
+    first = None
     for name, tensor in tensors.items():
         if tensor is None and name.endswith("mask"):
             continue
         if not isinstance(tensor, Tensor):
-            raise InputError(f"{name} is a {type(tensor).__name__}; pass a torch tensor.")
+            raise InputError(f"{name} is a {tensor.__class__.__name__}; pass a torch tensor.")
         if tensor.is_nested or tensor.layout != torch.strided:
             raise UnsupportedError(
                 f"{name} is a nested or sparse tensor; pad it and pass a mask, or give the packed "
                 "tokens to attnc.varlen_attention."
             )
-        if device is None:
-            device = tensor.device
+        if first is None:
+            first = tensor
             if not (tensor.is_cpu or tensor.is_cuda):
                 raise UnsupportedError(
-                    f"{name} is on {device}; attnc takes CPU, CUDA and HIP tensors, so move it."
+                    f"{name} is on {tensor.device}; attnc takes CPU, CUDA and HIP tensors, so "
+                    "move it."
                 )
-        elif tensor.device != device:
-            raise InputError(f"{name} is on {tensor.device} but the query on {device}; move one.")
+        elif not tensor.is_cpu if first.is_cpu else tensor.device != first.device:
+            raise InputError(
+                f"{name} is on {tensor.device} but the query on {first.device}; move one."
+            )
 
 
 def autocast(q: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from attnc.errors import InputError
-from attnc.frontends.torch.custom_op import attend
+from attnc.frontends.torch.custom_op import Settings, attend, front_end
 from attnc.frontends.torch.tensors import autocast, check_dense
 from attnc.frontends.transformers.keywords import refuse_unread
 from attnc.frontends.transformers.lazy_mask import Band, LazyMask
+
+_attend = front_end(attend)
 
 
 def attention_forward(
@@ -55,17 +57,10 @@ def attention_forward(
     q, k, v = autocast(query, key, value)
     if not q.dtype == k.dtype == v.dtype:
         q = q.to(torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype)))
-    out, lse = attend(
-        *(q, k, v, mask, None if s_aux is None else s_aux.reshape(-1)),
-        scale=scaling,
-        left=band.left,
-        right=band.right,
-        q_offset=band.q_offset,
-        softcap=softcap,
-        dropout=dropout,
-        order="bqh" if queries != 1 and q.shape[0] == k.shape[0] == v.shape[0] else None,
-        needs_lse=sinks is not None,
-    )
+    order = "bqh" if queries != 1 and q.shape[0] == k.shape[0] == v.shape[0] else None
+    settings = Settings(dropout, scaling, band.left, band.right, band.q_offset, softcap, order)
+    s_aux = None if s_aux is None else s_aux.reshape(-1)
+    out, lse = _attend(q, k, v, mask, s_aux, settings, sinks is not None)
     if sinks is not None and lse is not None:  # the keys' share of the weight
         sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)

@@ -1,17 +1,21 @@
-"""Read a DLPack capsule. NumPy's own reader refuses bf16 and fp8."""
+"""Any other array, through its DLPack capsule. NumPy's own reader refuses bf16 and fp8."""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from attnc.errors import DeviceError, InputError
-from attnc.ir.dtypes import BY_NAME, DType
+from attnc.ir.dtypes import BY_NAME
+from attnc.runtime.arrays.library import stream_at
+from attnc.runtime.arrays.numpy_arrays import NumPy
 from attnc.runtime.arrays.places import Place
+from attnc.runtime.arrays.view import View, settled
+from attnc.runtime.binder import step
 
 _HOST_DEVICES = (1, 3, 11)  # plain memory, and memory pinned for CUDA or ROCm
-_VENDORS: dict[int, Literal["amd", "nvidia"]] = {2: "nvidia", 10: "amd", 13: "nvidia"}
+_VENDORS = {2: "nvidia", 10: "amd", 13: "nvidia"}
 _SIZED_CODES = {0: "i", 1: "u", 2: "f", 4: "bf"}
 _NAMED_CODES = {6: "bool", 10: "e4m3fn", 11: "e4m3fnuz", 12: "e5m2"}
 
@@ -55,17 +59,21 @@ def _export(array: Any, to_host: bool) -> Any:
     order = {}
     if hasattr(array, "__dlpack_device__") and (place := _place(*array.__dlpack_device__())):
         # The array's library makes our stream wait for its own. CUDA's default one is called 1.
-        order["stream"] = place.stream or int(place.vendor == "nvidia")
+        order["stream"] = stream_at(place) or int(place.vendor == "nvidia")
     try:
         return array.__dlpack__(max_version=(1, 0), **order)  # only this form may be read-only
     except TypeError:
         return array.__dlpack__(**order)
 
 
-def unpack_dlpack(
-    name: str, array: Any, *, to_host: bool = False
-) -> tuple[int, tuple[int, ...], tuple[int, ...], DType, Export, Place | None]:
-    """The fields of a `View`: of the array itself, or of a copy in host memory."""
+@step
+def _unpacked(name: str, array: Any, *, to_host: bool = False) -> View:
+    """Of the array itself, or of a copy in host memory."""
+    if not hasattr(array, "__dlpack__"):
+        raise InputError(
+            f"{name} is a {type(array).__name__}; pass a NumPy array, a torch tensor, "
+            "or anything with DLPack."
+        )
     try:
         label = _capsule_name(capsule := _export(array, to_host))
         tensor = _Tensor.from_address(_capsule_pointer(capsule, label) + _TENSOR_OFFSET[label])
@@ -86,6 +94,23 @@ def unpack_dlpack(
     dtype, shape = BY_NAME[spelled], tuple(tensor.shape[: tensor.rank])
     dense = [math.prod(shape[dim + 1 :]) for dim in range(tensor.rank)]
     steps = tensor.strides[: tensor.rank] if tensor.strides else dense
-    strides = tuple(step * dtype.size_bytes for step in steps)
+    strides = tuple(x * dtype.size_bytes for x in steps)
     address = (tensor.data or 0) + tensor.byte_offset
-    return address, shape, strides, dtype, Export(capsule, array), place
+    return View(address, shape, strides, dtype, Export(capsule, array), place)
+
+
+class DLPack(NumPy):
+    """Its results are NumPy's."""
+
+    def view(self, name: str, array: Any) -> View:
+        view = _unpacked(name, array)
+        return view._replace(shape=settled(view.shape))
+
+    def snapshot(self, name: str, array: Any) -> Any:
+        return self.view(name, array).numpy().copy()
+
+    def to_host(self, array: Any) -> Any:
+        return _unpacked("An array on a GPU", array.array, to_host=True)
+
+
+LIBRARY = DLPack()

@@ -10,8 +10,6 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from attnc.errors import UnsupportedError
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -27,17 +25,3 @@ def ends_the_graph(function: Callable[P, T]) -> Callable[P, T]:
         return chosen(*arguments, **keywords)
 
     return call
-
-
-def refuse_recording(name: str) -> None:
-    """These tracers would record the allocation of the result, and nothing that fills it."""
-    native = sys.modules["torch"]._C
-    modes = native._TorchDispatchModeKey
-    if native._is_tracing() or (
-        native._len_torch_dispatch_stack()
-        and any(native._get_dispatch_mode(x) is not None for x in (modes.PROXY, modes.FAKE))
-    ):
-        raise UnsupportedError(
-            f"{name} is being traced or exported, and this call cannot be part of a graph; "
-            "use attnc.torch.scaled_dot_product_attention."
-        )

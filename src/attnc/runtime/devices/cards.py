@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import sys
 import threading
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
 from attnc.backends import abi
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import DeviceError
+from attnc.ir.dtypes import U8
+from attnc.runtime.arrays.library import stream_at
 from attnc.runtime.arrays.places import Place
-from attnc.runtime.arrays.view import View
+from attnc.runtime.binder import effect
 from attnc.runtime.devices.cuda import Cuda
+from attnc.runtime.devices.device import Job, Run, Tensors, owners, pack
 from attnc.runtime.devices.driver import Driver
 from attnc.runtime.devices.hip import Hip
-from attnc.runtime.devices.launcher import Job
-from attnc.runtime.launch import pack
+from attnc.runtime.devices.remote import Remote, Staged
+from attnc.runtime.devices.transfers import moved, room_for, sent, workspace_bytes
 
 DRIVERS: dict[str, type[Driver]] = {"amd": Hip, "nvidia": Cuda}
-_ALIGNMENT_BYTES = 256  # as the drivers give
 
 
 class _Function(NamedTuple):
@@ -31,7 +35,15 @@ class _Function(NamedTuple):
     most_workgroups: int
 
 
-class Card:
+class _Queued(NamedTuple):
+    """A job with its arguments packed, to be put on a stream as often as wanted."""
+
+    functions: list[_Function]
+    items: Sequence[int]
+    packed: bytes
+
+
+class Card(Remote):
     def __init__(self, driver: Driver, place: Place) -> None:
         self.driver, self.place = driver, place
         self.chip = driver.chip(place.number)
@@ -60,7 +72,64 @@ class Card:
         with self.current():
             return self.driver.get("memory", ctypes.byref(ctypes.c_size_t()), kind=ctypes.c_size_t)
 
-    def functions(self, job: Job) -> list[_Function]:
+    def launch(self, jobs: Sequence[Job], tensors: Tensors) -> None:
+        """Memory comes from the results' library, which reuses it in the order of its stream."""
+        result = tensors[jobs[0].plan.written[0]]
+        if not _stay_on_card(jobs, tensors):
+            super().launch(jobs, tensors)
+            return
+        tensors = {**tensors, **sent(tensors, result.library, self.place)}
+        start = 0
+        if size_bytes := workspace_bytes(jobs):
+            tensors["scratch"] = result.library.allocate((size_bytes,), U8, self.place)
+            start = tensors["scratch"].address
+        self.queue(self.packed(jobs, tensors, start), owners(tensors))
+
+    def repeatable(
+        self, jobs: Sequence[Job], tensors: Tensors, call: Run
+    ) -> AbstractContextManager[Run]:
+        def run() -> None:
+            call()
+            self.wait()
+
+        if _stay_on_card(jobs, tensors):
+            return nullcontext(run)
+        return super().repeatable(jobs, tensors, call)
+
+    def stage(self, jobs: Sequence[Job], tensors: Tensors) -> Staged:
+        return _Copied(self, jobs, tensors)
+
+    def packed(self, jobs: Sequence[Job], tensors: Tensors, start: int) -> list[_Queued]:
+        """Jobs run one after another, so all their workspaces lie at `start`."""
+        queued = []
+        for job in jobs:
+            views = {**tensors, **moved(job.workspaces, start)}
+            packed = pack(job.compiled.signature, views, job.scalars)
+            queued.append(_Queued(self._functions(job), job.items, packed))
+        return queued
+
+    @effect
+    def queue(self, jobs: Sequence[_Queued], keep_alive: object = None) -> None:
+        stream = stream_at(self.place)
+        with self.current():
+            for functions, counts, packed in jobs:
+                words = len(packed) // 8
+                block = (ctypes.c_int64 * words).from_buffer_copy(packed)
+                start = ctypes.addressof(block)
+                each = (ctypes.c_void_p * words)(*range(start, start + 8 * words, 8))
+                for (handle, threads, shared_bytes, most), items in zip(
+                    functions, counts, strict=True
+                ):
+                    for first in range(0, items, most):
+                        block[-1] = first  # the driver copies the block as it launches
+                        shape = min(items - first, most), 1, 1, threads, 1, 1
+                        self.driver.call("launch", handle, *shape, shared_bytes, stream, each, None)
+
+    def wait(self) -> None:
+        with self.current():
+            self.driver.call("wait", stream_at(self.place))
+
+    def _functions(self, job: Job) -> list[_Function]:
         with self._loading:
             if job.compiled.code not in self._loaded:
                 self._loaded[job.compiled.code] = self._load(job)
@@ -84,11 +153,54 @@ class Card:
         return functions
 
 
+def _stay_on_card(jobs: Sequence[Job], tensors: Tensors) -> bool:
+    return all(tensors[name].place for name in jobs[0].plan.written)
+
+
+class _Copied:
+    """Host arrays, copied into memory from the driver. Any that are on the card stay there."""
+
+    def __init__(self, card: Card, jobs: Sequence[Job], tensors: Tensors) -> None:
+        self._card, self._written = card, jobs[0].plan.written
+        self._on_host = {name: view for name, view in tensors.items() if not view.place}
+        copied_bytes = room_for(self._on_host)
+        with card.current():
+            self._start = card.driver.get("allocate", max(copied_bytes + workspace_bytes(jobs), 1))
+        self._copies = moved(self._on_host, self._start)
+        try:
+            self._jobs = card.packed(jobs, {**tensors, **self._copies}, self._start + copied_bytes)
+            self._copy("upload", self._on_host, self._copies, self._on_host)
+        except BaseException:
+            self.close()
+            raise
+
+    def _copy(self, verb: str, names: Iterable[str], to: Tensors, source: Tensors) -> None:
+        with self._card.current():
+            for name in names:
+                if size_bytes := source[name].reach_bytes[1]:
+                    ends = to[name].address, source[name].address
+                    self._card.driver.call(verb, *ends, size_bytes, stream_at(self._card.place))
+        self._card.wait()
+
+    def run(self) -> None:
+        self._card.queue(self._jobs)
+        self._card.wait()
+
+    def fetch(self) -> None:
+        self._copy("download", self._on_host.keys() & self._written, self._on_host, self._copies)
+
+    def close(self) -> None:
+        # After a kernel has faulted every call fails, and the first failure says the most.
+        ignored = [DeviceError] if sys.exception() else []
+        with contextlib.suppress(*ignored), self._card.current():
+            self._card.driver.call("free", self._start)
+
+
 @cache
 def cards(vendor: str) -> list[Card]:
     """There is at least one, or else a DeviceError that says what is missing."""
     driver = DRIVERS[vendor]()
-    return [Card(driver, Place(vendor, number)) for number in range(driver.count)]  # type: ignore[arg-type]
+    return [Card(driver, Place(vendor, number)) for number in range(driver.count)]
 
 
 def card_at(place: Place) -> Card:
@@ -100,7 +212,7 @@ def card_at(place: Place) -> Card:
     return found[place.number]
 
 
-def card_for(target: Gpu, place: Place | None = None) -> Card:
+def device_for(target: Gpu, place: Place | None = None) -> Card:
     """The card at `place`, or the first that can run `target`."""
     choices = [card_at(place)] if place else cards(target.vendor)
     able = [card for card in choices if card.driver.runs(card.chip, target)]
@@ -110,37 +222,3 @@ def card_for(target: Gpu, place: Place | None = None) -> Card:
             f'compile for target "{choices[0].target.name}", or with emulate=True.'
         )
     return next((card for card in able if card.target.name == target.name), able[0])
-
-
-def lay_out(views: Mapping[str, View]) -> tuple[dict[str, int], int]:
-    """An offset for each view in one allocation, and the size of that."""
-    offsets, size_bytes = {}, 0
-    for name, view in views.items():
-        offsets[name] = size_bytes
-        # Even an empty tensor gets an address, since a zero would mean that it is absent.
-        size_bytes += -(-max(view.reach_bytes[1], 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-    return offsets, size_bytes
-
-
-class Queued:
-    """A job with its arguments packed, to be put on a stream as often as wanted."""
-
-    def __init__(self, card: Card, job: Job, tensors: Mapping[str, View]) -> None:
-        self._driver, self._words = card.driver, job.compiled.signature.words
-        self._packed = pack(job.compiled.signature, {**tensors, **job.workspaces}, job.scalars)
-        self._count = len(self._packed) // 8
-        self._kernels = list(zip(card.functions(job), job.items, strict=True))
-
-    def launch(self, addresses: Iterable[tuple[str, int]], stream: int) -> None:
-        """The card must be current. `addresses` move tensors, and must place the workspaces."""
-        block, words = (ctypes.c_int64 * self._count).from_buffer_copy(self._packed), self._words
-        for name, address in addresses:
-            if name in words:
-                block[words[name]] = address
-        start = ctypes.addressof(block)
-        parameters = (ctypes.c_void_p * self._count)(*range(start, start + 8 * self._count, 8))
-        for (handle, threads, shared_bytes, most), items in self._kernels:
-            for first in range(0, items, most):
-                block[words[abi.FIRST_ITEM]] = first  # the driver copies these as it launches
-                shape = min(items - first, most), 1, 1, threads, 1, 1
-                self._driver.call("launch", handle, *shape, shared_bytes, stream, parameters, None)

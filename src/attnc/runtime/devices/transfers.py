@@ -1,109 +1,66 @@
-"""The two ways to run on a card: on torch's tensors where they lie, or on copies of host arrays."""
+"""Lay several tensors out in one piece of a GPU's memory."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+import ctypes
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from attnc.errors import DeviceError
-from attnc.ir.dtypes import U8
-from attnc.runtime.arrays.view import View, allocator, compacted
-from attnc.runtime.devices.cards import Card, Queued, card_for, lay_out
-from attnc.runtime.devices.launcher import Job, bytes_of
+from attnc.runtime.arrays.library import Library
+from attnc.runtime.arrays.places import Place
+from attnc.runtime.arrays.view import View, compacted
+from attnc.runtime.binder import largest, step
+from attnc.runtime.devices.device import Job, Tensors
 
-
-def _card(jobs: Sequence[Job], tensors: Mapping[str, View]) -> Card:
-    return card_for(jobs[0].target, next((x.place for x in tensors.values() if x.place), None))
-
-
-def _workspaces(jobs: Sequence[Job]) -> tuple[list[dict[str, int]], int]:
-    """Jobs run one after another, so all their workspaces start at the same address."""
-    offsets, sizes = zip(*(lay_out(job.workspaces) for job in jobs), strict=True)
-    return list(offsets), max(sizes)
+_ALIGNMENT_BYTES = 256  # as the drivers give
 
 
-def _at(start: int, offsets: Mapping[str, int]) -> list[tuple[str, int]]:
-    return [(name, start + offset) for name, offset in offsets.items()]
+def _room_bytes(view: View) -> int:
+    """Even an empty tensor gets an address, since a zero would mean that it is absent."""
+    return -(-(view.reach_bytes[1] or 1) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
-class InPlace:
-    """Queues jobs on torch's current stream, and never waits for the card.
-
-    Memory comes from torch, which reuses it only in the order of that stream. Whatever is still
-    on the host, such as a list of lengths, goes along by way of pinned memory.
-    """
-
-    def __init__(self, jobs: Sequence[Job], tensors: Mapping[str, View]) -> None:
-        self.card = _card(jobs, tensors)
-        on_host = {name: compacted(view) for name, view in tensors.items() if not view.place}
-        self._offsets, self._sent_bytes = lay_out(on_host)
-        self._sent = np.zeros(self._sent_bytes, np.uint8)
-        for name, view in on_host.items():
-            self._sent[self._offsets[name] :][: view.reach_bytes[1]] = bytes_of(view)
-        self._queued = [Queued(self.card, job, {**tensors, **on_host}) for job in jobs]
-        self._workspaces, size_bytes = _workspaces(jobs)
-        shape = (self._sent_bytes + size_bytes,)
-        self._allocate = (
-            allocator(shape, U8, torch=True, place=self.card.place) if any(shape) else None
-        )
-
-    def run(self, addresses: Iterable[tuple[str, int]], keep_alive: object) -> None:
-        scratch, start = self._allocate() if self._allocate else (None, 0)
-        if scratch is not None and self._sent_bytes:
-            pinned = sys.modules["torch"].from_numpy(self._sent).pin_memory()
-            scratch[: self._sent_bytes].copy_(pinned, non_blocking=True)
-        addresses, stream = [*addresses, *_at(start, self._offsets)], self.card.place.stream
-        with self.card.current():
-            for queued, offsets in zip(self._queued, self._workspaces, strict=True):
-                queued.launch(addresses + _at(start + self._sent_bytes, offsets), stream)
-
-    def wait(self) -> None:
-        with self.card.current():
-            self.card.driver.call("wait", self.card.place.stream)
+def room_for(views: Tensors) -> int:
+    return sum(map(_room_bytes, views.values()))
 
 
-class Copied:
-    """Host arrays, copied into memory from the driver. Any that are on the card stay there."""
+def workspace_bytes(jobs: Sequence[Job]) -> int:
+    return largest([room_for(job.workspaces) for job in jobs])
 
-    def __init__(self, jobs: Sequence[Job], tensors: Mapping[str, View]) -> None:
-        self._card = card = _card(jobs, tensors)
-        self._stream, self._written = card.place.stream, jobs[0].plan.written
-        self._queued = [Queued(card, job, tensors) for job in jobs]
-        self._on_host = {name: view for name, view in tensors.items() if not view.place}
-        offsets, copied_bytes = lay_out(self._on_host)
-        workspaces, size_bytes = _workspaces(jobs)
-        with card.current():
-            self._start = card.driver.get("allocate", max(copied_bytes + size_bytes, 1))
-        self._addresses = dict(_at(self._start, offsets))
-        self._workspaces = [_at(self._start + copied_bytes, each) for each in workspaces]
-        try:
-            self._copy("upload", self._on_host)
-        except BaseException:
-            self.close()
-            raise
 
-    def _copy(self, verb: str, names: Iterable[str]) -> None:
-        with self._card.current():
-            for name in names:
-                if not (view := self._on_host[name]).empty:
-                    ends = (self._addresses[name], view.address)[:: 1 if verb == "upload" else -1]
-                    self._card.driver.call(verb, *ends, view.reach_bytes[1], self._stream)
-            self._card.driver.call("wait", self._stream)
+def moved(views: Tensors, address: int) -> dict[str, View]:
+    """One after another, from `address`."""
+    placed = {}
+    for name, view in views.items():
+        placed[name] = view._replace(address=address)
+        address += _room_bytes(view)
+    return placed
 
-    def run(self) -> None:
-        with self._card.current():
-            for queued, workspaces in zip(self._queued, self._workspaces, strict=True):
-                queued.launch([*self._addresses.items(), *workspaces], self._stream)
-            self._card.driver.call("wait", self._stream)
 
-    def fetch(self) -> None:
-        self._copy("download", self._on_host.keys() & self._written)
+def sent(tensors: Tensors, library: Library, place: Place) -> dict[str, View]:
+    """Whatever is still on the host, such as a list of lengths, goes along in one transfer."""
+    on_host = {name: step(compacted)(view) for name, view in tensors.items() if not view.place}
+    if not on_host:
+        return {}
+    whole = library.view("A transfer", library.adopt(_joined(on_host), place))
+    placed = moved(on_host, whole.address)
+    return {name: view._replace(owner=whole.owner, place=place) for name, view in placed.items()}
 
-    def close(self) -> None:
-        # After a kernel has faulted every call fails, and the first failure says the most.
-        ignored = [DeviceError] if sys.exception() else []
-        with contextlib.suppress(*ignored), self._card.current():
-            self._card.driver.call("free", self._start)
+
+@step
+def _joined(views: Tensors) -> NDArray[np.uint8]:
+    whole = np.zeros(room_for(views), np.uint8)
+    for name, view in moved(views, 0).items():
+        whole[view.address :][: view.reach_bytes[1]] = bytes_of(views[name])
+    return whole
+
+
+def bytes_of(view: View) -> NDArray[np.uint8]:
+    """The memory of a host array that has no negative strides."""
+    size_bytes = view.reach_bytes[1]
+    if not size_bytes:
+        return np.empty(0, np.uint8)
+    window = (ctypes.c_uint8 * size_bytes).from_address(view.address)
+    return np.frombuffer(memoryview(window), np.uint8)

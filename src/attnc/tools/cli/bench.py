@@ -11,14 +11,14 @@ import numpy as np
 
 from attnc.backends.targets import Target
 from attnc.backends.targets.cpu import Cpu
+from attnc.calls import devices
 from attnc.calls.call import Call
-from attnc.calls.description import as_torch
 from attnc.calls.kernel import Kernel
 from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.ir.dtypes import Array
-from attnc.runtime import devices
+from attnc.runtime.arrays.library import library_for
 from attnc.runtime.cores import thread_limit
-from attnc.runtime.devices.cards import card_for
+from attnc.runtime.devices.cards import device_for
 from attnc.tools.cli.explain import headline
 from attnc.tools.cli.terminal import duration, show, show_table
 from attnc.tools.timing import alternate, speedup
@@ -37,7 +37,7 @@ def measure(kernel: Kernel, inputs: Sequence[Array], against: str | None) -> dic
     with kernel._timed(*inputs) as ours:
         samples = alternate({"attnc": ours, **peers}, _ROUNDS, _SETTLING_SECONDS if against else 0)
     record = {key: kernel.report[key] for key in ("name", "target", "schedule")}
-    record["device"] = devices.device_name(target)
+    record["device"] = devices.find(target).name
     record["threads"] = thread_limit() if target.takes_threads else None
     record |= {"sizes": call.sizes, **_figures(call, samples["attnc"])}
     if against:
@@ -80,7 +80,7 @@ def _share_in_band(call: Call) -> float:
 def _torch_call(call: Call, device: str = "cpu") -> Callable[[], object]:
     op = call.op
     plain = set(call.tensors) <= {"q", "k", "v", "mask"} and call.scalars["v_scale"] == 1
-    if not plain or op.score_mod or op.mask_mod or op.softcap or op.q.dtype.size_bytes == 1:
+    if not plain or op.score_mod or op.mask_mod or op.switches or op.q.dtype.size_bytes == 1:
         raise UnsupportedError(
             "torch's scaled_dot_product_attention has no fp8, regions, carried state or index "
             "arrays, so it cannot run this op; leave out --against."
@@ -99,7 +99,7 @@ def _torch_call(call: Call, device: str = "cpu") -> Callable[[], object]:
         array = array.transpose([axes.index(axis) for axis in order if axis in axes])
         array = np.expand_dims(array, [n for n, axis in enumerate(order) if axis not in axes])
         array = np.array(np.broadcast_to(array, [call.sizes[x] for x in order]), order="C")
-        return as_torch(array).reshape(1, *map(call.count, groups))
+        return library_for(torch.Tensor).adopt(array).reshape(1, *map(call.count, groups))
 
     q = tensor("q", heads, position, head_dim)
     k = tensor("k", batch, key, head_dim).to(q.dtype)
@@ -144,10 +144,10 @@ def _torch_device(target: Target) -> str:
     build = {"amd": torch.version.hip, "nvidia": torch.version.cuda}.get(target.vendor)
     if not (build and torch.cuda.is_available()):
         raise DeviceError(
-            f"torch {torch.__version__} cannot run on {devices.device_name(target)} as "
+            f"torch {torch.__version__} cannot run on {devices.find(target).name} as "
             f"{target.name} does; leave out --against."
         )
-    return f"cuda:{card_for(target).place.number}"
+    return f"cuda:{device_for(target).place.number}"
 
 
 def show_figures(kernel: Kernel, record: dict[str, Any]) -> None:

@@ -116,7 +116,7 @@ def run(
     call, finish = kernel._description.bind(arrays, {}, refit=False)
     if emulate and math.prod(map(call.count, call.op.roles[:4])) > _MOST_EMULATED:
         tell("note: Emulating these sizes will take minutes or more; a few hundred keys suit it.")
-    raw = kernel._ready(call).run_once(call.tensors)
+    raw = kernel._plan(call).run()
     results, done = _several(finish(raw)), time.perf_counter()
     if max(len(outputs), len(expected)) > len(results):
         raise InputError(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from attnc.backends.targets import find_target
-from attnc.calls import kernel
+from attnc.calls import devices, kernel
 from attnc.calls.description import Description, stand_in
 from attnc.calls.kernel import Kernel
 from attnc.calls.saved.folder import files_in, folders_in, read
@@ -22,7 +22,6 @@ from attnc.frontends.mlir.reader import find_sites
 from attnc.ir.dtypes import Array
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.schedule import Schedule
-from attnc.runtime import devices
 from attnc.tools.cli.flags import Settings, count_of, pairs_of, parse_schedule
 from attnc.tools.cli.tensors import converted, parse_tensor, parse_type
 from attnc.tools.cli.terminal import tell
@@ -52,7 +51,7 @@ class Job:
         loaded, name = self.loaded, self.settings.target or "host"
         target = loaded._compiled.target if loaded else devices.resolve(name)
         try:
-            devices.check_runs_here(target)
+            devices.find(target)
         except DeviceError as error:
             if not target.can_be_emulated:
                 raise

@@ -8,9 +8,9 @@ from typing import cast
 from attnc.backends.targets import CPU_NAMES, Target
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.calls import devices
 from attnc.errors import DeviceError
 from attnc.ir.dtypes import F32
-from attnc.runtime import devices
 from attnc.runtime.devices import cards
 from attnc.runtime.devices.vulkan.adapter import adapters
 from attnc.tools.cli.terminal import show, show_table
@@ -34,7 +34,7 @@ def show_targets() -> None:
 
 def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
     try:
-        devices.check_runs_here(target)
+        devices.find(target)
         runs = "yes"
     except DeviceError:
         runs = "no, compile or emulate" if target.can_be_emulated else "no, compile only"

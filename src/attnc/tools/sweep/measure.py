@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnc import __version__
+from attnc.calls import devices
 from attnc.calls.description import Description, stand_in
 from attnc.calls.kernel import Kernel, compile, describe
 from attnc.errors import DeviceError, ScheduleError
 from attnc.op.attention_op import Operand
-from attnc.runtime import devices
 from attnc.runtime.cores import thread_limit
 from attnc.tools.sweep.grid import Problem, Study, Variant
 from attnc.tools.sweep.results import Row, Setting
@@ -26,8 +26,7 @@ def setting_of(study: Study) -> tuple[Setting, str]:
     """And why nothing can be timed, if that is so."""
     target, device, obstacle = devices.resolve(study.target), "", ""
     try:
-        devices.check_runs_here(target)
-        device = devices.device_name(target)
+        device = devices.find(target).name
     except DeviceError as error:
         obstacle = str(error)
     setting = Setting(

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from attnc.calls.description import Description, laid_out
+from attnc.calls.description import Description
 from attnc.calls.kernel import Kernel
+from attnc.calls.wrapped import laid_out
 from attnc.tools.checking import Verdict, against_reference, sampled_reference
 from attnc.tools.random_inputs import random_inputs
 
@@ -27,7 +28,7 @@ class Bench:
 
     def check(self, kernel: Kernel) -> Verdict:
         call = kernel._description.bind(self._inputs, self._options(), refit=False).call
-        results: Any = kernel._ready(call).run_once(call.tensors)
+        results: Any = kernel._plan(call).run()
         several = results if isinstance(results, tuple) else (results,)
         named = dict(zip(call.op.results, several, strict=True))
         return against_reference(self._call, named, kernel._compiled.target, self._reference)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from attnc import __version__
-from attnc.calls import api
+from attnc.calls import devices
 from attnc.calls.kernel import Kernel
 from attnc.calls.options import real
 from attnc.compiler.compile import compiled_op
 from attnc.compiler.tuned_store import Slot, Stored, Unreadable
 from attnc.errors import InputError
-from attnc.runtime import devices
+from attnc.runtime.binder import forget_calls
 from attnc.runtime.cores import thread_limit
 from attnc.tools.tuning.climb import Climb, Outcome, Trial
 
@@ -31,7 +31,7 @@ def tune_like(
         raise InputError("An emulated kernel's time means nothing; tune for a real device.")
     if real("budget", budget) <= 0:
         raise InputError(f"budget is {budget}; give a positive number of seconds.")
-    devices.check_runs_here(request.target)
+    devices.find(request.target)
     sizes = {
         role: math.prod(described.sizes[axis] for axis in axes)
         for role, axes in described.op.roles._asdict().items()
@@ -47,12 +47,12 @@ def tune_like(
     outcome = climb.run(budget - (time.perf_counter() - started), earlier and earlier.schedule)
     measured = {
         "attnc": __version__,
-        "device": devices.device_name(request.target),
+        "device": devices.find(request.target).name,
         "threads": thread_limit(),
         "seconds": outcome.seconds,
         "speedup": outcome.speedup,
     }
     slot.write(Stored(outcome.schedule, spelled), measured)
     compiled_op.cache_clear()
-    api.forget_calls()
+    forget_calls()
     return outcome, slot.path

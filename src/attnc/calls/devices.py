@@ -1,0 +1,63 @@
+"""Which target a call means, and which device runs its code."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from attnc.backends.targets import find_target
+from attnc.backends.targets.cpu import Cpu, host
+from attnc.backends.targets.gpu import Gpu
+from attnc.errors import DeviceError
+from attnc.runtime.arrays.places import Place
+from attnc.runtime.devices.device import Device
+
+# Each module has `device_for(target, place)`, which raises a DeviceError if there is none. It may
+# have `fitted(target)`, if the device knows more than the target's name says.
+_MODULES = {
+    "cpu": "attnc.runtime.devices.processor",
+    "amd": "attnc.runtime.devices.cards",
+    "nvidia": "attnc.runtime.devices.cards",
+    "vulkan": "attnc.calls.cutting.launch",
+    "emulator": "attnc.runtime.devices.emulation",
+}
+
+
+class Emulated(NamedTuple):
+    """In place of a target's name, it has any call run in the emulator."""
+
+    target: Gpu
+
+
+def vendor_of(target: Cpu | Gpu) -> str:
+    return target.vendor if isinstance(target, Gpu) else "cpu"
+
+
+def _module(kind: str) -> ModuleType:
+    return import_module(_MODULES[kind])
+
+
+def resolve(name: object, place: Place | None = None) -> Cpu | Gpu:
+    """The target that `name` means here. None stands for the processor that `place` belongs to."""
+    if isinstance(name, Cpu | Gpu | Emulated):
+        return name.target if isinstance(name, Emulated) else name
+    if name is None and not place:
+        return host()
+    target: Cpu | Gpu
+    if name is None and place:
+        target = _module(place.vendor).card_at(place).target
+    elif fitted := getattr(_module(vendor_of(target := find_target(name))), "fitted", None):
+        target = fitted(target)
+    return target
+
+
+def find(target: Cpu | Gpu, place: Place | None = None, *, emulate: bool = False) -> Device:
+    """With a `place`, it must run on arrays that lie there."""
+    if place and not emulate and vendor_of(target) != place.vendor:
+        raise DeviceError(
+            f"The arrays are on {place}, which code for {target.name} cannot reach; move them to "
+            f'the host, or use target "{resolve(None, place).name}".'
+        )
+    device: Device = _module("emulator" if emulate else vendor_of(target)).device_for(target, place)
+    return device

@@ -1,0 +1,170 @@
+"""torch as an array library. This is imported only once torch is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from attnc.errors import DeviceError, InputError, UnsupportedError
+from attnc.ir.dtypes import U8, UNSIGNED, Array, DType
+from attnc.runtime.arrays.library import Library, Passes
+from attnc.runtime.arrays.places import Place
+from attnc.runtime.arrays.torch_graph import differentiate
+from attnc.runtime.arrays.torch_layout import reader
+from attnc.runtime.arrays.view import View, dense_strides, element_type, settled, view_of
+from attnc.runtime.binder import assume, effect, live, step
+from attnc.runtime.recording import pinned
+
+_native = torch._C
+# What torch's own compiled code allocates with. The public ways take three times as long.
+_empty_on_host = _native._dynamo.guards._empty_strided_cpu
+
+
+class Torch(Library):
+    def view(self, name: str, array: Any) -> View:
+        _refuse_recording(name)
+        place = _place_of(name, array)
+        _refuse_derivatives(name, array)
+        dtype = element_type(name, array.dtype)
+        if array.is_neg():
+            raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it.")
+        if not (layout := layout_of(array)):
+            raise UnsupportedError(
+                f"{name} is not a plain strided tensor (it may be nested, sparse or traced); "
+                "pass a dense one."
+            )
+        view = View(*layout, dtype, array, place)
+        if not view.empty and not view.address:
+            raise InputError(f"{name} has no memory behind it; its storage was freed or is fake.")
+        return view
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType, place: Place | None) -> View:
+        strides, element = dense_strides(shape, dtype), self.element(dtype)
+        if place or 0 in shape:
+            tensor = live(torch.empty)(shape, dtype=element, device=str(place or "cpu"))
+        else:
+            tensor = live(_empty_on_host)(shape, dense_strides(shape, U8), element)
+        return View(tensor.data_ptr(), shape, strides, dtype, tensor, place)
+
+    @step
+    def adopt(self, array: Array, place: Place | None = None) -> Any:
+        dtype = element_type("A result", array.dtype)
+        bits = array.view(UNSIGNED[dtype.size_bytes].numpy)  # torch takes bf16 and fp8 only so
+        tensor = torch.from_numpy(bits).view(self.element(dtype))
+        return tensor.pin_memory().to(str(place), non_blocking=True) if place else tensor
+
+    def element(self, dtype: DType) -> Any:
+        return getattr(torch, dtype.long_name)
+
+    def note_written(self, array: Any) -> None:
+        effect(_native._increment_version)((array,))  # so that autograd notices the change
+
+    def is_resident(self, array: Any) -> bool:
+        return not array.is_cpu and bool(array.is_cuda)
+
+    def stream(self, place: Place) -> int:
+        cuda = torch.cuda
+        return int(cuda.current_stream(place.number).cuda_stream) if cuda.is_initialized() else 0
+
+    def to_host(self, array: Any) -> Any:
+        return array.cpu()
+
+    def converted(self, array: Any, dtype: DType) -> Any:
+        return array.to(self.element(dtype)).contiguous()
+
+    def summed(self, array: Any, over: tuple[int, ...]) -> Any:
+        if array.is_cpu:  # torch's order of adding depends on its number of threads
+            return torch.from_numpy(array.numpy().sum(over, "float64", keepdims=True))
+        return array.sum(over, keepdim=True)
+
+    def stacked(self, arrays: Sequence[Any]) -> Any:
+        return torch.stack(arrays)
+
+    def snapshot(self, name: str, array: Any) -> Any:
+        return self.view(name, array).owner.clone()
+
+    def wants_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad and live(torch.is_grad_enabled)())
+
+    def untracked(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = torch.no_grad()
+        return context
+
+    def tracked(self, name: str, array: Any) -> Any:
+        if isinstance(array, torch.Tensor) and not array.is_inference():
+            return array
+        return self._copied(view_of(name, array))
+
+    @step
+    def _copied(self, view: View) -> Any:
+        """What was broadcast stays so."""
+        distinct = (*(slice(None if stride else 1) for stride in view.strides_bytes), ...)
+        if view.library is self:
+            return view.owner[distinct].clone().expand(view.shape)
+        return self.adopt(view.numpy()[distinct].copy(), view.place).expand(view.shape)
+
+    def differentiate(self, passes: Passes, *inputs: Any) -> tuple[Any, Any]:
+        if live(_native._are_functorch_transforms_active)():
+            raise UnsupportedError(
+                "This call cannot run under torch.func's transforms; use backward() or "
+                "torch.autograd.grad(), or attnc.torch.scaled_dot_product_attention."
+            )
+        results = effect(differentiate)(passes, *inputs)
+        return results[0], results[1]
+
+
+def layout_of(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...]] | None:
+    """The address, the shape and the strides in bytes. None unless it is a plain strided tensor."""
+    if tensor.__class__ is not torch.Tensor and tensor.is_nested:
+        return None
+    dtype = pinned(tensor.dtype)
+    if not (words := live(reader())(tensor._cdata, dtype.itemsize)):
+        return None
+    rank = len(words) // 2
+    shape = settled(words[:rank])
+    assume(tensor, dtype=dtype, shape=shape, ndim=rank, is_nested=False, layout=torch.strided)
+    return words[-1], shape, words[rank:-1]
+
+
+def _place_of(name: str, tensor: Any) -> Place | None:
+    if tensor.is_cpu:
+        return None
+    if not tensor.is_cuda:
+        raise DeviceError(
+            f"{name} is on {tensor.device}, but attnc runs on CPUs and on AMD and NVIDIA GPUs; "
+            "move it to one."
+        )
+    return Place("amd" if torch.version.hip else "nvidia", int(tensor.get_device()))
+
+
+def _refuse_recording(name: str) -> None:
+    """These tracers would record the allocation of the result, and nothing that fills it."""
+    modes = _native._TorchDispatchModeKey
+    if live(_native._is_tracing)() or (
+        live(_native._len_torch_dispatch_stack)()
+        and any(live(_native._get_dispatch_mode)(x) is not None for x in (modes.PROXY, modes.FAKE))
+    ):
+        raise UnsupportedError(
+            f"{name} is being traced or exported, and this call cannot be part of a graph; "
+            "use attnc.torch.scaled_dot_product_attention."
+        )
+
+
+def _refuse_derivatives(name: str, tensor: Any) -> None:
+    if LIBRARY.wants_gradient(tensor):
+        raise UnsupportedError(
+            f"{name} requires a gradient, but attention and varlen_attention give one only to "
+            "tensors passed as q, k, v, mask or sinks; use torch.no_grad(), or detach it."
+        )
+    is_dual = live(forward_ad)._current_level >= 0
+    if is_dual and live(forward_ad.unpack_dual)(tensor).tangent is not None:
+        raise UnsupportedError(
+            f"{name} has a tangent, but attnc has no forward-mode derivatives; use backward()."
+        )
+
+
+LIBRARY = Torch()
