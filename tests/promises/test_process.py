@@ -31,7 +31,9 @@ def test_code_runs_wherever_memory_lies():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("importing", ["platformdirs", "attnc.algorithm.forward"])
+@pytest.mark.parametrize(
+    "importing", ["platformdirs", "attnc.algorithm.forward", "attnc.runtime.devices.processor"]
+)
 def test_a_fork_during_another_threads_first_compile(tmp_path, importing):
     source = f"""
         import faulthandler, multiprocessing, os, sys, threading, time
@@ -69,6 +71,7 @@ def test_a_fork_during_another_threads_first_compile(tmp_path, importing):
 _ON_A_SMALL_STACK = {
     "a first call": "attnc.attention(q, q, q, score_mod=lambda s, b, h, p, key: s + abs(p - key))",
     "on many threads": "attnc.attention(*[np.ones((4, 2000, 64), 'f4')] * 3)",
+    "the reference": "attnc.reference(*[np.ones((2, 500, 64))] * 3).round(9)",
     "merge": "attnc.merge([q, q], [q[..., 0].astype('f4')] * 2)[0]",
     "saved": "attnc.compile(op).save('kernel') or attnc.load('kernel')(q, q, q)",
     **{

@@ -11,6 +11,7 @@ import logging  # noqa: F401 (see the fork handlers)
 import os
 import threading
 from collections.abc import Callable
+from importlib import import_module
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -83,3 +84,6 @@ def exclusive(function: Callable[P, T]) -> Callable[P, T]:
             return function(*arguments, **keywords)
 
     return on_deep_stack(guarded)
+
+
+imported = functools.cache(exclusive(import_module))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from attnc.backends.targets import find_target
-from attnc.backends.targets.cpu import Cpu, host
+from attnc.backends.guards import imported
+from attnc.backends.targets import Target, find_target
+from attnc.backends.targets.cpu import host
 from attnc.backends.targets.gpu import Gpu
 from attnc.errors import DeviceError
 from attnc.runtime.arrays.places import Place
@@ -30,21 +30,21 @@ class Emulated(NamedTuple):
     target: Gpu
 
 
-def vendor_of(target: Cpu | Gpu) -> str:
+def vendor_of(target: Target) -> str:
     return target.vendor if isinstance(target, Gpu) else "cpu"
 
 
 def _module(kind: str) -> ModuleType:
-    return import_module(_MODULES[kind])
+    return imported(_MODULES[kind])
 
 
-def resolve(name: object, place: Place | None = None) -> Cpu | Gpu:
+def resolve(name: object, place: Place | None = None) -> Target:
     """The target that `name` means here. None stands for the processor that `place` belongs to."""
-    if isinstance(name, Cpu | Gpu | Emulated):
+    if isinstance(name, Target | Emulated):
         return name.target if isinstance(name, Emulated) else name
     if name is None and not place:
         return host()
-    target: Cpu | Gpu
+    target: Target
     if name is None and place:
         target = _module(place.vendor).card_at(place).target
     elif fitted := getattr(_module(vendor_of(target := find_target(name))), "fitted", None):
@@ -52,7 +52,7 @@ def resolve(name: object, place: Place | None = None) -> Cpu | Gpu:
     return target
 
 
-def find(target: Cpu | Gpu, place: Place | None = None, *, emulate: bool = False) -> Device:
+def find(target: Target, place: Place | None = None, *, emulate: bool = False) -> Device:
     """With a `place`, it must run on arrays that lie there."""
     if place and not emulate and vendor_of(target) != place.vendor:
         raise DeviceError(

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from attnc.backends.targets.cpu import Cpu
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets import Target
 from attnc.calls import devices
 from attnc.errors import DeviceError, ScheduleError
 from attnc.op.attention_op import AttentionOp
@@ -16,7 +15,7 @@ _USABLE = 0.9  # the result, and the rest of the program, need room too
 
 
 def check_scores_fit(
-    op: AttentionOp, sizes: Mapping[str, int], query_tile: int | None, target: Cpu | Gpu
+    op: AttentionOp, sizes: Mapping[str, int], query_tile: int | None, target: Target
 ) -> None:
     """`query_tile` is given if the last tile of rows takes as much room as the others."""
     entries, rows, keys = (math.prod(sizes[axis] for axis in role) for role in op.roles[:3])
@@ -30,7 +29,7 @@ def check_scores_fit(
         )
 
 
-def free_bytes(target: Cpu | Gpu) -> float:
+def free_bytes(target: Target) -> float:
     """Infinite for a target that is only compiled for."""
     try:
         return devices.find(target).free_bytes()

@@ -83,7 +83,7 @@ def compile(
     emulate = flag("emulate", emulate) or isinstance(named, devices.Emulated)
     # An emulated kernel must not hang on which adapter happens to be there.
     machine = find_target(named) if emulate and isinstance(named, str) else devices.resolve(named)
-    if emulate and devices.vendor_of(machine) == "cpu":
+    if emulate and not machine.can_be_emulated:
         raise UnsupportedError(
             f"emulate=True is for GPU targets, and {machine.name} is a CPU; leave it out."
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from attnc.backends.guards import on_deep_stack
 from attnc.calls.call import Call
 from attnc.ir.dtypes import BY_NAME, I8, Array, saturated
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN
@@ -24,6 +25,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+@on_deep_stack  # BLAS keeps large buffers on the stack
 def reference_results(call: Call, most_rows: int | None = None) -> tuple[Array, Array]:
     """The result, and the lse with the result's dimensions less value_dim.
 

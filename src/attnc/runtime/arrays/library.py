@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
+from attnc.backends.guards import imported
 from attnc.ir.dtypes import Array, DType
 from attnc.runtime.arrays.places import Place
 
@@ -100,7 +100,7 @@ class Library(Protocol):
 def library_for(kind: type) -> Library:
     names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
     module = next((_MODULES[name] for name in names if name in _MODULES), _ANY_OTHER)
-    library: Library = import_module(module).LIBRARY
+    library: Library = imported(module).LIBRARY
     return library
 
 
@@ -125,7 +125,7 @@ def differentiating(*arrays: object) -> Library | None:
 def libraries_in_use() -> Iterator[Library]:
     for kind, module in _MODULES.items():
         if sys.modules.get(kind.partition(".")[0]):
-            yield import_module(module).LIBRARY
+            yield imported(module).LIBRARY
 
 
 def stream_at(place: Place) -> int:
