@@ -18,7 +18,7 @@ import attnc
 from attnc.tools.timing import alternate, speedup
 from benchmarks.harness import tables
 from benchmarks.harness.flags import add_names, add_publish
-from benchmarks.harness.workloads import MODS, inputs, softcap
+from benchmarks.harness.workloads import MODS, inputs
 
 _START = """
 import time
@@ -99,19 +99,6 @@ def flex():
         yield name, f"{ours:.2f}", f"{theirs:.1f}", f"{theirs / ours:.0f}x"
 
 
-def steps():
-    q, k, v = inputs(torch.float32, 1, 2, 2, 1, 300, 64)
-    caches = [(k[:, :, :keys], v[:, :, :keys]) for keys in range(2, 300)]
-    calls = {
-        "Like an earlier one": lambda: [attnc.attention(q, *caches[150]) for _ in caches],
-        "With one more key": lambda: [attnc.attention(q, *cache) for cache in caches],
-        "With a mod": lambda: [attnc.attention(q, *x, score_mod=softcap) for x in caches],
-    }
-    yield "Call", "Time, us"
-    for name, times in alternate(calls).items():
-        yield name, f"{statistics.median(times) / len(caches) * 1e6:.0f}"
-
-
 def layouts():
     yield "Cache as [keys, heads, dim]", "Time against [heads, keys, dim]"
     for name, dtype, shape in (
@@ -163,7 +150,7 @@ def hazards():
     yield "In turns with a torch matmul, over their sum", f"{speedup(apart, times['both']):.2f}x"
 
 
-PARTS = {x.__name__: x for x in (start, flex, steps, layouts, memory, scaling, hazards)}
+PARTS = {x.__name__: x for x in (start, flex, layouts, memory, scaling, hazards)}
 
 
 def add_flags(parser):
