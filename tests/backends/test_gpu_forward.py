@@ -112,8 +112,9 @@ def test_operands_that_lie_along_their_other_axis(rng, target):
 def test_masks_with_skipped_tiles_hidden_nan_and_rows_of_huge_negatives(rng, target):
     q, k, v = qkv(rng, 40, 200, batch=(), dtype="f16")
     mask = normal(rng, (40, 200))
+    mask[5:7] = np.finfo(np.float32).min
     mask[:, 32:160] = mask[3] = -np.inf
-    mask[5] = np.finfo(np.float32).min
+    mask[6, 40] = mask[5, 0]  # row 6 sees a key that row 5 does not, and any NaN in it
     if ALL[target].is_ieee:
         k[:, 32:160] = np.nan
     schedule = attnc.Schedule(key_tile=32)
