@@ -41,7 +41,10 @@ def zeros(*shape, dtype=np.float32):
 @pytest.mark.parametrize("queries", [1, 200])
 def test_ten_times_the_keys_take_no_more_memory(queries, options):
     q, k = zeros(1, queries, 16, dtype=np.float16), zeros(1, 1_000_000, 16, dtype=np.float16)
-    attnc.attention(q, k[:, :9], k[:, :9], **options)
+    # As much work, on few keys, compiles the kernel and starts the threads that a long call needs.
+    attnc.set_num_threads(2)
+    heads = k.reshape(100, -1, 16)
+    attnc.attention(q.repeat(100, 0), heads, heads, **options)
     few, many = (
         extra_bytes(attnc.attention, q, k[:, :n], k[:, :n], **options) for n in (10**5, 10**6)
     )
