@@ -103,6 +103,10 @@ def _largest(array, axes):
     return np.where(np.isfinite(array), array, 0).max(axes, initial=0)
 
 
+def _half_eps(dtype):
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
 def _value_axes(layout):
     if layout is None:
         return -1
@@ -123,19 +127,18 @@ def assert_accurate(result, q, k, v, *, oracle=attnc.reference, **options):
     exact, exact_lse = oracle(q, k, v, return_lse=True, **options)
     assert out.dtype == (np.float32 if dtype.itemsize == 1 else dtype)
     floor = 1e-14 if dtype == np.float64 else 4e-6
-    half_eps = float(ml_dtypes.finfo(out.dtype).eps) / 2
     errors, largest = _largest(_errors(out, exact), row), _largest(exact, row)
-    rounding = half_eps * largest
+    rounding = _half_eps(out.dtype) * largest
     # Each step allows more than the last and costs another evaluation, so it is taken at need.
     allowed = np.maximum(floor * largest, rounding)
     if (errors > allowed).any():
         values = _largest(oracle(q, k, abs(as_numpy(v)), return_lse=True, **options)[0], row)
         allowed = np.maximum(allowed, floor * values)
     if (errors > allowed).any() and not _NOT_PLAIN & options.keys():
-        rough = plain(q, k, v, ml_dtypes.bfloat16 if dtype.itemsize == 1 else dtype, **options)[0]
-        promised = 2 * _largest(rough - exact, row) + rounding
+        narrow = ml_dtypes.bfloat16 if dtype.itemsize == 1 else dtype
+        promised = 2 * _largest(plain(q, k, v, narrow, **options)[0] - exact, row) + rounding
         if out.shape[-1] < _LEAST_SAMPLE:
-            promised = np.minimum(promised + half_eps * values, promised.max())
+            promised = np.minimum(promised + _half_eps(narrow) * values, promised.max())
         allowed = np.maximum(allowed, promised)
     _assert_within(errors, allowed, "result")
     if lse is not None:
