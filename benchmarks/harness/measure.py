@@ -76,7 +76,9 @@ def compare(case, peers, ceiling, threads, rounds):
     if peers is not None and case.torch:
         offers["torch"] = [("torch", functools.partial(Built, case.torch, _last_head))]
     if peers is not None and case.problem:
-        offers |= {name: peer.ops(case.problem, threads) for name, peer in peers.items()}
+        for name, peer in peers.items():
+            if not case.problem.page_keys or getattr(peer, "READS_PAGES", False):
+                offers[name] = peer.ops(case.problem, threads)
     problems = {name: [] for name in offers}
     tried = {name: _fastest_op(x, expected, allowed, problems[name]) for name, x in offers.items()}
     tried = {name: op for name, op in tried.items() if op}

@@ -3,9 +3,9 @@
 import matplotlib
 from matplotlib.figure import Figure
 
+from benchmarks.harness.processors import TITLES, name_of
 from benchmarks.harness.report import grouped, mean, over_fastest, over_torch
 
-_TITLES = {"dense": "Dense", "decode": "Decoding", "variants": "Variants"}
 _BARS = (
     ("over PyTorch", over_torch, "#9ecae1"),
     ("over the fastest peer of each workload", over_fastest, "#08519c"),
@@ -15,7 +15,7 @@ _BAR_HEIGHT = 0.38
 
 def draw(run, path):
     groups = {
-        f"{_TITLES[name]}, {kind}": rows
+        f"{TITLES[name]}, {kind}": rows
         for name, of_set in grouped(run["rows"], "set").items()
         for kind, rows in grouped(of_set, "type").items()
     }
@@ -34,8 +34,8 @@ def draw(run, path):
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     peers = ", ".join(name for name in run["versions"] if name != "Python")
-    axes.set_xlabel(f"{run['machine']}, {run['threads']} threads. Peers: {peers}", fontsize=8)
-    axes.set_title("Speed-up of attnc on a CPU, geometric mean", loc="left")
+    axes.set_xlabel(f"{run['machine']}, {run['threads']} threads\nPeers: {peers}", fontsize=8)
+    axes.set_title(f"Speed-up of attnc on {name_of(run['model'])}, geometric mean", loc="left")
     axes.legend(frameon=False, fontsize=8, loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attnc"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -5,6 +5,7 @@ import statistics
 from benchmarks.harness.tables import table
 
 _SHORT = {"MultiHeadAttention": "MHA", "GroupQueryAttention": "GQA", "Attention": "ATT"}
+_SHORT |= {isa: isa for isa in ("amx", "neon", "vec", "vec16")}
 
 
 def over_fastest(row):
@@ -38,7 +39,7 @@ def _peer_cell(row, name):
 
 
 def _set(name, rows):
-    unit = "GB/s" if name == "decode" else "GFLOP/s"
+    unit, limit = ("GB/s", "read rate") if name == "decode" else ("GFLOP/s", "f32 peak")
     peers = list(dict.fromkeys(x for row in rows for x in (*row["peers"], *row["problems"])))
     ratios = {"Over torch": over_torch} if peers else {}
     ratios |= {"Over fastest": over_fastest} if len(peers) > 1 else {}
@@ -59,9 +60,11 @@ def _set(name, rows):
     for kind, each in [*by_type.items(), ("all", rows)][: len(by_type) + (len(by_type) > 1)]:
         means = [_times(mean(each, ratio)) for ratio in ratios.values()]
         lines += [["Geometric mean", kind, *[""] * (3 + len(peers)), *means]] if peers else []
-    header = ["Workload", "Type", "ms", unit, "Of ceiling", *peers, *ratios]
+    header = ["Workload", "Type", "ms", unit, f"Of {limit}", *peers, *ratios]
     ceiling = statistics.median(row["ceiling_work"] / row["ceiling_seconds"] for row in rows)
-    text = f"{table(header, lines, 2)}\n\nCeiling: {ceiling / 1e9:.1f} {unit}."
+    text = f"{table(header, lines, 2)}\n\nThe {limit} is {ceiling / 1e9:.1f} {unit}."
+    if name != "decode" and by_type.keys() != {"f32"}:
+        text += " It does not bound f16 or bf16 on a matrix unit."
     problems = [
         f"- {row['workload']} in {row['type']}, {peer}: {problem}"
         for row in rows
@@ -72,7 +75,7 @@ def _set(name, rows):
 
 
 def sections(run):
-    """Text by the name of its place in docs/performance.md."""
+    """Text by the name of its place on the processor's page."""
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     machine = [
         f"{run['machine']}, {run['threads']} threads, {run['system']}, {run['rounds']} rounds.",

@@ -1,4 +1,4 @@
-"""Markdown tables, and their places in docs/performance.md."""
+"""Markdown tables, and their places in the docs."""
 
 import re
 from pathlib import Path

@@ -99,7 +99,8 @@ def decode_paged(dtype):
         x[0].unflatten(1, (1024, 16)).transpose(0, 1)[table.argsort()].contiguous() for x in (k, v)
     ]
     lengths = torch.tensor([16384])
-    return _case(lambda: attnc.paged_attention(q, *pages, table[None], lengths), None, q, k, v)
+    case = _case(lambda: attnc.paged_attention(q, *pages, table[None], lengths), None, q, k, v)
+    return case._replace(problem=Problem.of(q, k, v)._replace(page_keys=16))
 
 
 _document = torch.repeat_interleave(torch.arange(len(DOCUMENTS)), torch.tensor(DOCUMENTS))

@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     v: np.ndarray
     mask: np.ndarray | None  # added to the scores
     causal: bool
+    page_keys: int | None = None  # if set, K and V are to be read from shuffled pages of this size
 
     @classmethod
     def of(cls, q, k, v, mask=None, causal=False):
@@ -37,6 +38,13 @@ class Problem(NamedTuple):
 class Built(NamedTuple):
     call: Callable
     last_head: Callable  # from the call's result to [queries, value_dim] of the last head
+
+
+def tensor(array):
+    """The same memory, for a peer that extends torch."""
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _numpy(tensor):

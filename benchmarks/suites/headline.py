@@ -14,6 +14,6 @@ def add_flags(parser):
 
 def run(flags):
     results = json.loads(flags.results.read_text())
-    if results.get("format") != 1 or not any(row["peers"] for row in results["rows"]):
+    if results.get("format") != 2 or not any(row["peers"] for row in results["rows"]):
         flags.error(f"{flags.results} is not from a run of this speed suite with peers")
     plot.draw(results, flags.picture)

@@ -2,7 +2,7 @@
 
 python -m benchmarks speed                                       everything
 python -m benchmarks speed dense --only bert,vit --types f32     a part
-python -m benchmarks speed --publish     everything, and update docs/performance.md and the plot
+python -m benchmarks speed --publish     everything, and update this processor's page and the plot
 """
 
 import json
@@ -14,7 +14,7 @@ import torch
 
 from attnc.backends.targets.cpu import host
 from benchmarks import peers
-from benchmarks.harness import ceilings, measure, report, tables
+from benchmarks.harness import ceilings, measure, processors, report, tables
 from benchmarks.harness.flags import add_count, add_names, add_publish
 from benchmarks.harness.machine import add_threads, use_threads
 from benchmarks.harness.workloads import SETS, TYPES
@@ -66,7 +66,8 @@ def run(flags):
     use_threads(flags.threads)
     versions = {"Python": platform.python_version(), "torch": torch.__version__}
     results = {
-        "format": 1,
+        "format": 2,
+        "model": host().model,
         "machine": f"{host().model} with {8 * host().vector_bytes}-bit vectors",
         "system": platform.system(),
         "threads": flags.threads,
@@ -80,5 +81,5 @@ def run(flags):
     sections = report.sections(results)
     print("\n\n".join(sections.values()))
     if flags.publish:
-        tables.publish(sections)
+        processors.publish(results["model"], sections)
         plot.draw(results, tables.DOCS / "headline.svg")
