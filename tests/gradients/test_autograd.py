@@ -197,3 +197,37 @@ def test_no_gradient_goes_missing():
         attnc.attention(q, k.to(torch.float8_e5m2), v)
     with pytest.raises(attnc.UnsupportedError, match="requires a gradient"):
         attnc.compile(attnc.describe(q.detach(), k.detach(), v.detach()))(q, k, v)
+
+
+EITHER = pytest.mark.parametrize(
+    "function", [attnc.attention, attnc.torch.scaled_dot_product_attention], ids=["api", "sdpa"]
+)
+
+
+def gradient_of(loss):
+    q = torch.linspace(-1, 1, 9 * 40).reshape(9, 1, 5, 8).requires_grad_()
+    loss(q).sum().backward()
+    return q.grad
+
+
+@EITHER
+def test_a_compiled_function_may_call_backward(function):
+    def loss(q):
+        return function(q, q, q).square()
+
+    q = torch.linspace(-1, 1, 9 * 40).reshape(9, 1, 5, 8).requires_grad_()
+    torch.compile(lambda x: x.sum().backward(), backend="eager")(loss(q))
+    assert torch.equal(q.grad, gradient_of(loss))
+
+
+@EITHER
+def test_a_gradient_of_zeros_that_has_no_memory(function):
+    assert not gradient_of(lambda q: function(q, q, q).sgn()).any()
+
+
+@EITHER
+def test_a_tensor_that_outlived_its_transform(function):
+    kept, k = [], torch.linspace(-1, 1, 40).reshape(5, 8)
+    torch.func.grad(lambda x: kept.append(x * 1) or x.sum())(k)
+    ours = gradient_of(lambda q: function(q, kept[0], k))
+    assert torch.equal(ours, gradient_of(lambda q: function(q, k, k)))

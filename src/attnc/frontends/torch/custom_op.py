@@ -22,7 +22,7 @@ from attnc.errors import InputError
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays import torch_graph
 from attnc.runtime.arrays.library import differentiating
-from attnc.runtime.arrays.torch_tensors import layout_of
+from attnc.runtime.arrays.torch_tensors import unwrapped
 from attnc.runtime.arrays.tracers import ends_the_graph
 from attnc.runtime.binder import bound, effect, live
 
@@ -75,10 +75,8 @@ def front_end(function: F) -> F:
     def recorded(*arguments: Any) -> Any:
         if _watched(arguments) or live(torch._C._is_any_autocast_enabled)():
             return effect(function)(*arguments)
-        for each in arguments:
-            if isinstance(each, Tensor):  # then the function's questions about it cost nothing
-                layout_of(each)
-        return function(*arguments)
+        # `unwrapped` reads each tensor's layout, so the function's questions about it cost nothing.
+        return function(*[unwrapped(x) if isinstance(x, Tensor) else x for x in arguments])
 
     def call(*arguments: Any) -> Any:
         return function(*arguments) if _is_dynamo_compiling() else recorded(*arguments)
@@ -121,7 +119,7 @@ def _in_graph(tensors: tuple[Tensor | None, ...], settings: Settings) -> Any:
     seed = torch.randint(2**63 - 1, (), device="cpu") if settings.dropout else None
     plain = float(settings.dropout), *settings[1:]
     if _transformed():
-        return torch_graph.Node.apply(_Passes(plain), *tensors, seed)
+        return torch_graph.Attnc.apply(_Passes(plain), *tensors, seed)
     if _watched(tensors):
         return _forward(*tensors, seed, *plain)
     return torch_graph.differentiate(_Passes(plain, is_direct=True), *tensors, seed)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attnc.errors import UnsupportedError
 from attnc.runtime.arrays.library import Passes
+from attnc.runtime.arrays.tracers import ends_the_graph
 
 _is_transformed = torch._C._are_functorch_transforms_active
 
@@ -23,11 +24,12 @@ def keep(ctx: Any, passes: Passes, inputs: Sequence[Any], results: Sequence[Tens
     ctx.set_materialize_grads(False)
 
 
+@ends_the_graph  # a compiled function may call `backward`
 def gradients(ctx: Any, needs: Sequence[bool], first: Any, second: Any) -> list[Tensor | None]:
     """One for each of `needs`, from those of the two results."""
     out, lse, *inputs = ctx.saved_tensors
-    first = torch.zeros_like(out) if first is None else first.resolve_neg()
-    known = out, lse, first, None if second is None else second.resolve_neg(), *inputs
+    first, second = _readable(first), _readable(second)
+    known = out, lse, torch.zeros_like(out) if first is None else first, second, *inputs
     if torch.is_grad_enabled() or _is_transformed():
         found = _Gradients.apply(partial(ctx.passes.backward, needs), *known)
     else:
@@ -35,7 +37,16 @@ def gradients(ctx: Any, needs: Sequence[bool], first: Any, second: Any) -> list[
     return [x if is_needed else None for x, is_needed in zip_longest(found, needs)]
 
 
-class Node(torch.autograd.Function):  # type: ignore[misc]
+def _readable(gradient: Tensor | None) -> Tensor | None:
+    """Torch negates lazily, and gives zeros no memory."""
+    if gradient is None or gradient._is_zerotensor():
+        return None
+    return gradient.resolve_neg() if gradient.is_neg() else gradient  # asking is the quicker
+
+
+class Attnc(torch.autograd.Function):  # type: ignore[misc]
+    """Profiles and `grad_fn` show its name."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -55,8 +66,8 @@ class Node(torch.autograd.Function):  # type: ignore[misc]
         raise UnsupportedError("attnc has no forward-mode derivatives; use backward() or grad().")
 
 
-# `Node.apply` serves torch.func too, and inspects the signature at each call. This does neither.
-differentiate = super(torch.autograd.Function, Node).apply
+# `Attnc.apply` serves torch.func too, and inspects the signature at each call. This does neither.
+differentiate = super(torch.autograd.Function, Attnc).apply
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]

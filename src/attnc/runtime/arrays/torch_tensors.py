@@ -20,6 +20,7 @@ from attnc.runtime.binder import assume, effect, live, step
 from attnc.runtime.recording import pinned
 
 _native = torch._C
+_unwrap_if_dead = _native._functorch.unwrap_if_dead
 # What torch's own compiled code allocates with. The public ways take three times as long.
 _empty_on_host = _native._dynamo.guards._empty_strided_cpu
 
@@ -96,7 +97,7 @@ class Torch(Library):
 
     def tracked(self, name: str, array: Any) -> Any:
         if isinstance(array, torch.Tensor) and not array.is_inference():
-            return array
+            return live(_unwrap_if_dead)(array)
         return self._copied(view_of(name, array))
 
     @step
@@ -128,6 +129,11 @@ def layout_of(tensor: Any) -> tuple[int, tuple[int, ...], tuple[int, ...]] | Non
     shape = settled(words[:rank])
     assume(tensor, dtype=dtype, shape=shape, ndim=rank, is_nested=False, layout=torch.strided)
     return words[-1], shape, words[rank:-1]
+
+
+def unwrapped(tensor: Any) -> Any:
+    """One that was made under a transform of `torch.func` stays wrapped after that has ended."""
+    return tensor if layout_of(tensor) else live(_unwrap_if_dead)(tensor)
 
 
 def _place_of(name: str, tensor: Any) -> Place | None:
