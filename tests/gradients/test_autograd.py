@@ -231,3 +231,14 @@ def test_a_tensor_that_outlived_its_transform(function):
     torch.func.grad(lambda x: kept.append(x * 1) or x.sum())(k)
     ours = gradient_of(lambda q: function(q, kept[0], k))
     assert torch.equal(ours, gradient_of(lambda q: function(q, k, k)))
+
+
+def test_lengths_in_a_long_tuple_are_kept_as_they_were():
+    def loss(q):
+        lengths = tuple(torch.full((9,), 5))
+        out = attnc.attention(q, q, q, kv_lengths=lengths)
+        lengths[0].fill_(1)
+        return out
+
+    expected = gradient_of(lambda q: attnc.attention(q, q, q, kv_lengths=5))
+    assert torch.equal(gradient_of(loss), expected)

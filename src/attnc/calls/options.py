@@ -37,16 +37,14 @@ def switches(options: Options) -> dict[str, float]:
 
 def frozen(name: str, value: Any) -> Any:
     """An option as it is now, whatever the caller later does to its arrays and lists."""
-    if value.__class__ is list:
-        return live(_frozen_list)(name, value)
-    if type(value) is tuple:
-        return tuple([frozen(name, part) for part in value])
+    if value.__class__ in (list, tuple):
+        return step(_frozen_parts)(name, value)
     is_array = hasattr(value.__class__, "__dlpack__")
     return library_of(value).snapshot(name, value) if is_array else value
 
 
-def _frozen_list(name: str, values: list[Any]) -> list[Any]:
-    return [x if type(x) is int else frozen(name, x) for x in values]
+def _frozen_parts(name: str, values: list[Any] | tuple[Any, ...]) -> Any:
+    return type(values)([x if type(x) is int else frozen(name, x) for x in values])
 
 
 def checked_schedule(schedule: object) -> Schedule:
