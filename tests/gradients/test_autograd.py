@@ -242,3 +242,8 @@ def test_lengths_in_a_long_tuple_are_kept_as_they_were():
 
     expected = gradient_of(lambda q: attnc.attention(q, q, q, kv_lengths=5))
     assert torch.equal(gradient_of(loss), expected)
+
+
+def test_a_merged_lse_may_be_changed_in_place():
+    ours = gradient_of(lambda q: attnc.merge(q, q[..., 0])[1].mul_(2))
+    assert torch.equal(ours, gradient_of(lambda q: attnc.merge(q, q[..., 0])[1] * 2))

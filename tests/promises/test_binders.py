@@ -148,3 +148,12 @@ def test_no_array_is_kept_alive():
         assert [x() for x in alive] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", [list, np.stack], ids=["list", "stack"])
+def test_merge_needs_no_new_binder_for_more_parts(kind, recorded):
+    for parts in (2, 3, 20):
+        recorded.clear()
+        out, _ = attnc.merge(kind([Q] * parts), kind([Q[..., 0]] * parts))
+        np.testing.assert_allclose(out, Q, atol=1e-5)
+        assert parts == 2 or not recorded

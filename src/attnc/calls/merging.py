@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,11 +13,11 @@ from attnc.calls.plan import Plan
 from attnc.compiler.compile import compiled_join
 from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import BF16, F16, F32, F64, DType
-from attnc.runtime.arrays.library import differentiating, is_array, is_resident, library_of
+from attnc.runtime.arrays.library import Library, differentiating, is_resident, library_of
 from attnc.runtime.arrays.places import Place, where
 from attnc.runtime.arrays.tracers import ends_the_graph
 from attnc.runtime.arrays.view import View, dense_strides, view_of
-from attnc.runtime.binder import bound, step
+from attnc.runtime.binder import bound
 from attnc.runtime.devices.device import Job
 
 
@@ -28,41 +28,38 @@ def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     `outs` and `lses` are lists with an array for each part, or arrays whose first axis is the
     part. Each result has value_dim last.
     """
-    outs, lses = _split("outs", outs), _split("lses", lses)
-    if len(outs) != len(lses):
-        raise InputError(
-            f"There are {len(outs)} outs and {len(lses)} lses; give one of each per part."
-        )
-    if library := differentiating(*outs, *lses):
-        parts = [
-            library.tracked(name, x) for name, xs in (("outs", outs), ("lses", lses)) for x in xs
-        ]
-        return library.differentiate(_Merge(), *parts)
+    given = [x for each in (outs, lses) for x in (each if _is_listed(each) else [each])]
+    if library := differentiating(*given):
+        outs, lses = _tracked(library, "outs", outs), _tracked(library, "lses", lses)
+        out, lse = library.differentiate(_Merge(len(outs)), *outs, *lses)
+        return out, lse.clone()  # the graph holds the other, and the caller may change this one
     return merge_on(None, outs, lses)
 
 
-def _split(name: str, parts: Any) -> tuple[Any, ...]:
-    if not isinstance(parts, list | tuple):
-        whole = parts if is_array(parts) else view_of(name, parts).numpy()
-        parts = [whole[part, ...] for part in range(len(whole))] if whole.ndim else []
-    if not parts:
-        raise InputError(f"{name} holds no parts; give at least one.")
-    return tuple(parts)
+def _is_listed(parts: Any) -> bool:
+    return isinstance(parts, list | tuple)
 
 
-@bound
-def merge_on(name: object, outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
+def _tracked(library: Library, name: str, parts: Any) -> list[Any]:
+    if _is_listed(parts):
+        return [library.tracked(name, x) for x in parts]
+    whole = library.tracked(name, parts)
+    return list(whole) if whole.ndim else []
+
+
+def merge_on(name: object, outs: Any, lses: Any) -> tuple[Any, Any]:
     """`name` is a target's, or None for the processor where the arrays lie."""
-    results, sums = _views("outs", outs), _views("lses", lses)
-    first = results[0]
-    shape, dtype = first.shape, first.dtype
+    (results, parts, shape), (sums, count, lse_shape) = _views("outs", outs), _views("lses", lses)
+    if parts != count:
+        raise InputError(f"There are {parts} outs and {count} lses; give one of each per part.")
+    first, dtype = results[0], results[0].dtype
     if dtype not in (F16, BF16, F32, F64) or not sums[0].dtype.is_float:
         raise InputError(
             f"outs have type {dtype} and lses {sums[0].dtype}; give those of attention."
         )
-    if not shape or sums[0].shape != shape[:-1]:
+    if not shape or lse_shape != shape[:-1]:
         raise InputError(
-            f"outs have shape {shape} and lses {sums[0].shape}; "
+            f"outs have shape {shape} and lses {lse_shape}; "
             "an lse must have its result's shape without the last axis."
         )
     if strays := [x.place for x in (*results, *sums) if x.place != first.place]:
@@ -71,15 +68,25 @@ def merge_on(name: object, outs: Sequence[Any], lses: Sequence[Any]) -> tuple[An
             "move them together."
         )
     sum_type = F64 if dtype is F64 else F32
-    parts, rows, columns = len(results), math.prod(shape[:-1]), shape[-1]
     place = first.place if all(is_resident(x.owner) for x in (*results, *sums)) else None
-    compiled = compiled_join(dtype, sum_type, devices.resolve(name, first.place))
+    stacks = _stacked(results, dtype, place), _stacked(sums, sum_type, place)
+    return _joined(name, first, parts, shape, *stacks)
+
+
+@bound  # it is given no lists, so that one binder serves any number of parts
+def _joined(
+    name: object, like: View, parts: int, shape: tuple[int, ...], outs: Any, lses: Any
+) -> tuple[Any, Any]:
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    results, sums = view_of("outs", outs), view_of("lses", lses)
+    dtype, sum_type, place = results.dtype, sums.dtype, results.place
+    compiled = compiled_join(dtype, sum_type, devices.resolve(name, like.place))
     device = devices.find(compiled.target, place, emulate=isinstance(name, devices.Emulated))
     tensors = {
-        "outs": _reshaped(_stacked(results, dtype, place), (parts, rows, columns)),
-        "lses": _reshaped(_stacked(sums, sum_type, place), (parts, rows)),
-        "out": _reshaped(first.library.allocate(shape, dtype, place), (rows, columns)),
-        "lse": _reshaped(first.library.allocate(shape[:-1], sum_type, place), (rows,)),
+        "outs": _reshaped(results, (parts, rows, columns)),
+        "lses": _reshaped(sums, (parts, rows)),
+        "out": _reshaped(like.library.allocate(shape, dtype, place), (rows, columns)),
+        "lse": _reshaped(like.library.allocate(shape[:-1], sum_type, place), (rows,)),
     }
     scalars = {"parts": parts, "rows": rows, "columns": columns}
     job = Job(compiled, scalars, parts * rows * columns / 2).sized(tensors)
@@ -87,12 +94,10 @@ def merge_on(name: object, outs: Sequence[Any], lses: Sequence[Any]) -> tuple[An
     return out, lse
 
 
-def _reshaped(dense: Any, shape: tuple[int, ...]) -> View:
-    view = view_of("A stack", dense)
-    return view._replace(shape=shape, strides_bytes=dense_strides(shape, view.dtype))
+def _reshaped(dense: View, shape: tuple[int, ...]) -> View:
+    return dense._replace(shape=shape, strides_bytes=dense_strides(shape, dense.dtype))
 
 
-@step
 def _stacked(parts: list[View], dtype: DType, place: Place | None) -> Any:
     if not place:
         return np.array([part.numpy() for part in parts], dtype.numpy, order="C")
@@ -100,26 +105,41 @@ def _stacked(parts: list[View], dtype: DType, place: Place | None) -> Any:
     return library.converted(library.stacked([part.owner for part in parts]), dtype)
 
 
-def _views(name: str, parts: Sequence[Any]) -> list[View]:
-    views = [view_of(f"{name}[{position}]", part) for position, part in enumerate(parts)]
+@bound  # the position is a number, since each string would need a binder of its own
+def _view_of(name: str, array: Any, position: int | None = None) -> View:
+    return view_of(name if position is None else f"{name}[{position}]", array)
+
+
+def _views(name: str, parts: Any) -> tuple[list[View], int, tuple[int, ...]]:
+    """Of each part, or of the array that holds all; then the parts' number, and their shape."""
+    if _is_listed(parts):
+        views = [_view_of(name, part, position) for position, part in enumerate(parts)]
+        shape = (len(views), *views[0].shape) if views else ()
+    else:
+        views = [_view_of(name, parts)]
+        shape = views[0].shape
+    if not shape or not shape[0]:
+        raise InputError(f"{name} holds no parts; give at least one.")
     for position, view in enumerate(views):
         if (view.shape, view.dtype) != (views[0].shape, views[0].dtype):
             raise InputError(
                 f"{name}[{position}] is {view.dtype}{list(view.shape)} but {name}[0] is "
                 f"{views[0].dtype}{list(views[0].shape)}; all parts must be alike."
             )
-    return views
+    return views, shape[0], shape[1:]
 
 
-class _Merge:
+class _Merge(NamedTuple):
     """Each part is a key whose score is its lse, and whose value is its result."""
 
+    outs: int  # how many of the inputs
+
     def forward(self, *parts: Any) -> Any:
-        return merge_on(None, parts[: len(parts) // 2], parts[len(parts) // 2 :])
+        return merge_on(None, parts[: self.outs], parts[self.outs :])
 
     def backward(self, needed: Sequence[bool], *known: Any) -> Sequence[Any]:
         merged, lse, d_out, d_lse, *parts = known
-        outs, lses = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        outs, lses = parts[: self.outs], parts[self.outs :]
         logits, wide = library_of(lse).stacked(lses).to(lse.dtype), d_out.to(lse.dtype)
         weights = (logits - logits.amax(0)).exp()
         d_outs, d_lses = [], []
