@@ -157,3 +157,16 @@ def test_merge_needs_no_new_binder_for_more_parts(kind, recorded):
         out, _ = attnc.merge(kind([Q] * parts), kind([Q[..., 0]] * parts))
         np.testing.assert_allclose(out, Q, atol=1e-5)
         assert parts == 2 or not recorded
+
+
+def test_a_kernel_lets_go_of_its_arrays_at_once():
+    lengths = np.array([3, 4])
+    kernel = attnc.compile(attnc.describe(Q, K, V, kv_lengths=lengths))
+    gc.disable()
+    try:
+        kernel(Q, K, V)
+        alive = weakref.ref(lengths)
+        del kernel, lengths
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import operator
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -125,7 +127,9 @@ class Kernel:
         self._compiled = compiled
         self._request = request
         self._emulates = emulate
-        self._run_as_given, self._run = bound(self._as_given), bound(self._on_inputs)
+        weak = weakref.proxy(self)  # a cycle would keep its mods, and what they capture, too long
+        self._run_as_given = bound(MethodType(Kernel._as_given, weak))
+        self._run = bound(MethodType(Kernel._on_inputs, weak))
 
     def __repr__(self) -> str:
         return f"<Kernel {self._description.name} for {self._compiled.target.name}>"
