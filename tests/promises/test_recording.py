@@ -1,10 +1,13 @@
 """A recorded function gives what the plain one does, for any later arguments."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnc.runtime.binder import bound, effect, live, step
+from attnc.runtime.binder import bound, effect, forget_calls, live, step
 
 SMALL = st.integers(-3, 5)
 LEAVES = st.sampled_from(["a", "b", "c"]) | SMALL.map(str)
@@ -70,3 +73,36 @@ def test_what_is_live_is_asked_at_each_call():
     assert is_within(3)
     state["limit"] = 2
     assert not is_within(3)
+
+
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_call_that_interrupts_a_recording_is_not_part_of_it(earlier):
+    done = []
+    inner = bound(effect(lambda x: effect(done.append)(x)))
+    for _ in range(earlier):
+        inner(7)
+
+    @bound
+    def outer(x):
+        inner(8)  # as a signal handler might
+        assert done[-1:] == [8]
+        return x
+
+    assert [outer(1), outer(2), done] == [1, 2, [7] * earlier + [8]]
+
+
+def test_calls_are_forgotten_while_another_thread_makes_kernels():
+    state = {"tuned": False}
+    is_tuned = bound(lambda: state["tuned"])
+    assert not is_tuned()
+    state["tuned"], interval = True, sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            made = pool.submit(lambda: [bound(abs) for _ in range(10_000)])
+            forget_calls()
+            while not made.done():
+                forget_calls()
+    finally:
+        sys.setswitchinterval(interval)
+    assert is_tuned()

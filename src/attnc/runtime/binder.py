@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
-from weakref import WeakSet
+from weakref import ref
 
 from attnc.runtime.recording import MISS, Recording, Symbol, varies
 
@@ -29,6 +29,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_under_way: set[Recording] = set()  # on any thread; asking `_thread` takes 1% of a short call
 
 
 def _recording() -> Recording | None:
@@ -88,23 +89,25 @@ class _Forms:
         self.binders = (binder, *[x for x in self.binders if x is not binder])[:_MOST_FORMS]
 
 
-_every: WeakSet[_Forms] = WeakSet()
+_every: set[ref[_Forms]] = set()  # a WeakSet cannot be listed while another thread adds to it
 
 
 def bound(function: F) -> F:
     """`function`, through a binder for each form of its arguments, which are all positional."""
-    _every.add(forms := _Forms())
+    _every.add(ref(forms := _Forms(), _every.discard))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
+        if _under_way and _thread.recording:
+            # Symbols make this part of the caller's binder. Real arguments come from elsewhere,
+            # such as a signal handler that runs while the caller compiles.
+            return _under(_thread.recording if varies(arguments) else None, function, arguments)
         binders = forms.binders
         for binder in binders:
             if (result := binder(arguments)) is not MISS:
                 if binder is not binders[0]:
                     forms.lead_with(binder)
                 return result
-        if _recording():  # symbols pass no binder's guards, and become part of the caller's
-            return function(*arguments)
         forms.lead_with(binder := _recorded(function, arguments))
         if (result := binder(arguments)) is not MISS:
             return result
@@ -114,18 +117,28 @@ def bound(function: F) -> F:
     return cast(F, call)
 
 
-def _recorded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[..., Any]:
-    outer, recording = _thread.recording, Recording()
-    _thread.recording = recording
+def _under(recording: Recording | None, function: Callable[..., T], arguments: Iterable[Any]) -> T:
+    outer = _thread.recording
     try:
-        names = [recording.fresh() for _ in arguments]
-        return recording.function(names, function(*map(recording.received, names, arguments)))
+        _thread.recording = recording
+        return function(*arguments)
     finally:
         _thread.recording = outer
+
+
+def _recorded(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    _under_way.add(recording := Recording())
+    try:
+        names = [recording.fresh() for _ in arguments]
+        symbols = map(recording.received, names, arguments)
+        return recording.function(names, _under(recording, function, symbols))
+    finally:
+        _under_way.discard(recording)
         recording.close()
 
 
 def forget_calls() -> None:
     """So that the next call of each form looks for its kernel and its device again."""
-    for forms in list(_every):
-        forms.binders = ()
+    for weak in _every.copy():
+        if forms := weak():
+            forms.binders = ()
