@@ -1,5 +1,7 @@
 """Bad input gets a clear error before any compiled code runs."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -180,6 +182,16 @@ def test_a_schedule_that_cannot_fit():
         attend({"schedule": attnc.Schedule(query_tile=4096, key_tile=4096)})
     with pytest.raises(attnc.ScheduleError, match=r"(?s)the limit is 8\..*memory_limit"):
         attnc.compile(attend({}, attnc.describe), memory_limit=8)
+
+
+def test_the_buffers_that_cannot_fit_are_those_of_one_kernel():
+    op = attnc.describe(zeros(1, 16), zeros(500, 16), zeros(500, 512))
+    schedule = attnc.Schedule(key_tile=16, value_tile=512, key_splits=4)  # a second kernel joins
+    with pytest.raises(attnc.ScheduleError) as caught:
+        attnc.compile(op, schedule=schedule, memory_limit=8)
+    needs, buffers, _ = str(caught.value).replace(",", "").splitlines()
+    sizes = [int(x) for x in buffers.split()[1::2]]
+    assert 512 * 4 <= sizes[0] < sum(sizes) <= int(re.search(r"needs (\d+)", needs)[1])
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, True, "1", np.array([1, 2])], ids=repr)

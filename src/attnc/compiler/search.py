@@ -132,7 +132,9 @@ def _shortfall(
         ]
     _, lowering = _attempt(op, _smallest(buildable), target)
     owner = f"{target.name} has" if limit_bytes == model.capacity_bytes(target) else "the limit is"
-    largest = sorted(lowering.buffers, key=lambda x: -x.size_bytes)[:4]
+    fullest = max(lowering.buffers, key=lambda x: x.offset_bytes + x.size_bytes).kernel
+    buffers = [x for x in lowering.buffers if x.kernel == fullest]  # kernels share the arena
+    largest = sorted(buffers, key=lambda x: -x.size_bytes)[:4]
     return [
         f"{asked} needs {lowering.arena_bytes:,} bytes of {model.MEMORY}; {owner} {limit_bytes:,}.",
         "  " + "   ".join(f"{x.name} {x.size_bytes:,}" for x in largest),
