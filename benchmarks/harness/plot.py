@@ -28,7 +28,8 @@ def draw(run, path):
         bars = axes.barh(places, widths, _BAR_HEIGHT, left=1, color=colour, label=label)
         axes.bar_label(bars, [f"{x:.2f}x" for x in means], padding=3, fontsize=8)
     axes.set_xscale("log", base=2)
-    axes.set_xlim(right=axes.get_xlim()[1] * 1.2)
+    left, right = axes.get_xlim()
+    axes.set_xlim(left / 1.15 if left < 1 else left, right * 1.2)  # room for the bars' labels
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(groups)), groups)
     axes.invert_yaxis()
