@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,7 @@ log: log
 panic: action=fatal
 """
 _LAYOUT = "SECTIONS {{ . = {PROGRAM}; .text : {{ *(.text.launch) *(.text* .rodata*) }} }}"
+_SHORT_DISPLACEMENT = re.compile(rb"\x62...\x52[\x40-\x7f]", re.DOTALL)  # EVEX, opcode, ModRM
 
 
 @functools.cache
@@ -69,6 +71,19 @@ def _page_tables(guards):
     return tables.astype("<u8").tobytes()
 
 
+def _decodable(artifact, folder):
+    """Bochs 3.0 scales a one-byte displacement of `vdpbf16ps` by 4, where a whole vector needs 64.
+
+    A kernel that may have one is assembled again: the same instructions, with four-byte ones.
+    """
+    if not _SHORT_DISPLACEMENT.search(artifact.code):
+        return artifact
+    assembly = artifact.lower().text("assembly")
+    (folder / "kernel.s").write_text(re.sub(r"\bvdpbf16ps\b(?=.*\()", r"{disp32} \g<0>", assembly))
+    build(folder, "x86_64-linux-gnu-as", "kernel.s", "-o", "longer.o")
+    return replace(artifact, code=(folder / "longer.o").read_bytes())
+
+
 def run(artifact, image, model, folder):
     bochs = needed("Bochs 3 (see .ci/install-bochs)", _installed())
     assert ADDRESS + len(image.data) <= _MEMORY_BYTES
@@ -84,6 +99,7 @@ def run(artifact, image, model, folder):
     }
     for name, content in files.items():
         (folder / name).write_bytes(content)
+    artifact = _decodable(artifact, folder)
     image.link(artifact, folder, "--oformat=binary", "--entry=launch", "--script=layout")
     symbols = [f"--defsym={name}={x}" for name, x in (_PLACES | {"RETURNED": _RETURNED}).items()]
     build(folder, "x86_64-linux-gnu-as", *symbols, Path(__file__).with_name("rom.s"), "-o", "rom.o")
