@@ -25,7 +25,7 @@ def side(request, monkeypatch):
 
     def launch(processor, jobs, tensors):
         for job in jobs:
-            run(jit.loaded(job.compiled), tensors, job.scalars)
+            run(jit.loaded(job.compiled), {**tensors, **job.tensors}, job.scalars)
 
     def run(executable, views, scalars):
         spans = {name: _span(view) for name, view in views.items()}

@@ -18,13 +18,14 @@ from attnc.ir.builder import Builder
 from attnc.ir.dtypes import BOOL, INDEX, U8
 from attnc.ir.nodes import Operand, Tensor, Value
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
+from attnc.op.schedule import Tiling
 
 Coordinates: TypeAlias = Mapping[str, Value]  # a position, or a tile of them, for each axis
 _INDEX_ARRAYS = {TOKEN: ("q_starts", 1), KV_TOKEN: ("kv_starts", 1), PAGE: ("page_table", 2)}
 
 
 class Problem:
-    def __init__(self, builder: Builder, op: AttentionOp) -> None:
+    def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
         self.op = op
         self.scalar = builder.scalar
         self.tensors: dict[str, Tensor] = {}
@@ -37,6 +38,9 @@ class Problem:
         self._declare(builder, Tensor("kv_lengths", INDEX, 1, 0))
         for name, rank in (_INDEX_ARRAYS[dim] for dim in _INDEX_ARRAYS if dim in op.indirect):
             self._declare(builder, Tensor(name, INDEX, rank, rank - 1))
+        is_ragged = op.indirect and not (op.mask or op.unchecked or "b" in op.static_sizes)
+        if is_ragged and tiling.lists_sequences:  # optional too; `size_b` is then its length
+            self._declare(builder, Tensor("sequences", INDEX, 1, 0))
         for slot, (dtype, rank) in enumerate(op.tables):
             self._declare(builder, Tensor(f"table{slot}", dtype, rank))
         self.clamped: Clamped | None = None
@@ -92,6 +96,11 @@ class Entry:
         self.problem = problem
         self.index = index
         self.at = problem.coordinates(op.roles.batch, index)
+        if listed := problem.tensors.get("sequences"):
+            b = self.at["b"]
+            (self.at["b"],) = ops.branch(
+                ops.present(listed), lambda: [ops.load(listed, [b])], lambda: [b]
+            )
         self.b = problem.flat(op.names.batch, self.at)
         queries, keys = problem.size(op.names.query), problem.size(op.names.key)
         if TOKEN in op.indirect:

@@ -24,11 +24,13 @@ def _kept(entry: Entry, at: Coordinates) -> Value:
     head = [axis for axis in op.roles.batch + op.roles.query if axis not in position]
     low, high = (problem.scalar(name).to(U32) for name in ("seed_low", "seed_high"))
 
-    def word(stream: Value, axes: list[str]) -> Value:
-        return _mixed(_mixed(problem.flat(axes, here).to(U32) + high) ^ stream)
+    def word(stream: Value, index: Value) -> Value:
+        return _mixed(_mixed(index.to(U32) + high) ^ stream)
 
-    row = word(word(_mixed(low), head), position)
-    key = word(word(_mixed(~low), head), list(op.roles.key))
+    # A piece of a call is told where it begins, and so drops what the whole would.
+    which = problem.flat(head, here) + problem.scalar("first_head")
+    row = word(word(_mixed(low), which), problem.flat(position, here))
+    key = word(word(_mixed(~low), which), problem.flat(op.roles.key, here))
     return (_mixed(row + key) >= problem.scalar("drop_below").to(U32)).named("kept")
 
 

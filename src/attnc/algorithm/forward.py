@@ -63,7 +63,7 @@ class _Parts(NamedTuple):
 class Forward:
     def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
         self._builder, self._op, self._tiling = builder, op, tiling
-        self.problem = problem = Problem(builder, op)
+        self.problem = problem = Problem(builder, op, tiling)
         self._survey = Survey(builder, problem, tiling.key_tile) if is_worth_a_survey(op) else None
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
         self.column_tiles = max(1, -(-op.value_dim // tiling.value_tile))

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from attnc.calls.bind import views_of
+from attnc.calls.broadcasts import entries_at_once, finished, in_pieces, wanted, written
 from attnc.calls.call import Call
 from attnc.calls.mods.tracing import NO_MODS, Mods, trace_mods
-from attnc.calls.options import flag, frozen, real, small_array
+from attnc.calls.options import flag, frozen, real
 from attnc.calls.plan import plan_for
 from attnc.calls.prepare import prepare
 from attnc.calls.shapes import check_places
 from attnc.errors import InputError, UnsupportedError
-from attnc.ir.dtypes import DType
-from attnc.op.attention_op import PAGE, Backward, Operand
+from attnc.op.attention_op import PAGE, Backward
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import Library, is_array, library_of
 from attnc.runtime.arrays.view import View, view_of
@@ -41,6 +39,7 @@ class Dropout(NamedTuple):
         return {
             "seed_low": _signed(int(self.seed)),
             "seed_high": _signed(int(self.seed) >> 32),
+            "first_head": 0,
             "drop_below": _signed(min(round(p * 2**32), 2**32 - 1)),
             "v_scale": 1 / (1 - p) if p < 1 else 0.0,
         }
@@ -188,19 +187,23 @@ def run_backward(
     tensors = call.tensors | {name: _checked(call, name, x) for name, x in results if x is not None}
     check_places(tensors)
     inputs = Gradients(q, k, v, options.mask if of_mask else None, options.sinks)
-    wanted = {name: x for name, x in inputs._asdict().items() if x is not None}
-    operands = {f"d_{name}": _operand(call, name, partial=partial) for name in wanted}
+    given = {name: x for name, x in inputs._asdict().items() if x is not None}
+    gradients = {name: wanted(call, name, x, partial=partial) for name, x in given.items()}
+    entries = entries_at_once(call, gradients["k"], gradients["v"])
+    if entries is not None and (of := gradients.get("mask")):  # its pieces may be added up
+        gradients["mask"] = of._replace(operand=of.operand._replace(dtype=call.op.sum_type))
+    operands = {f"d_{name}": of.operand for name, of in gradients.items()}
     out, d_out = (call.op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
     op = replace(call.op, out=out, regime="many", backward=Backward(d_out, **operands))
     scalars = call.scalars | {"all_keys": not partial, "cores": live(thread_limit)()}
-    plan = plan_for(call := Call(op, call.sizes, tensors, scalars), options)
-    written = {name: plan.tensors[f"d_{name}"] for name in wanted}
-    if options.kv_lengths is not None or op.unchecked:  # no item owns the keys of no sequence
-        for name in "kv":
-            effect(operator.setitem)(written[name].owner, ..., 0)
-    plan.run()
-    found = {x: _finished(call, x, wanted[x], written[x], partial=partial) for x in wanted}
-    return Gradients(**found)
+    call = Call(op, call.sizes, tensors, scalars)
+    if entries is None:
+        pairs = zip(written(call, options), gradients.values(), strict=True)
+        found = [finished(call, *pair) for pair in pairs]
+    else:
+        totals = in_pieces(call, gradients, entries, options)
+        found = [totals[at] for at in range(len(gradients))]
+    return Gradients(**dict(zip(gradients, found, strict=True)))
 
 
 def by_rows(out: Any, lse: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
@@ -225,48 +228,3 @@ def _checked(call: Call, name: str, array: Any) -> View:
         wanted = call.op.operands[result].dtype
         raise InputError(f"{name} has type {view.dtype}; convert it to {wanted}.")
     return view
-
-
-def _operand(call: Call, name: str, *, partial: bool) -> Operand:
-    """How the kernel writes the gradient of input `name`."""
-    op = call.op
-    if name == "sinks":
-        return op.operands["lse"]
-    operand, view = op.operands[name], call.tensors[name]
-    if name == "mask":
-        if not view.dtype.is_float:
-            raise InputError(f"mask has type {view.dtype}; only a float mask has a gradient.")
-        sizes = zip(operand.dims, view.shape, strict=True)
-        dims = tuple(dim if call.count(dim) == size else () for dim, size in sizes)
-    else:
-        dims = (*((axis,) for axis in op.roles.batch if axis not in operand.axes), *operand.dims)
-    is_final = tuple(map(call.count, dims)) == view.shape
-    dtype = _result_type(call, view.dtype, partial=partial) if is_final else op.sum_type
-    return Operand(dtype, dims, len(dims) - 1 if dims else None)
-
-
-def _result_type(call: Call, dtype: DType, *, partial: bool) -> DType:
-    return call.op.sum_type if partial or not dtype.is_float or dtype.size_bytes == 1 else dtype
-
-
-def _finished(call: Call, name: str, source: Any, written: View, *, partial: bool) -> Any:
-    """The gradient, summed wherever `source` was broadcast, and with that shape and type."""
-    if name == "sinks":
-        like = view_of(name, source if is_array(source) else step(small_array)(name, source))
-        dims = call.op.operands["lse"].dims
-        own = [call.count(dim) if dim == call.op.names.head else 1 for dim in dims]
-        own = [] if math.prod(like.shape) == 1 else own
-    else:
-        like, own = view_of(name, source), list(call.tensors[name].shape)
-    own = [1] * (len(written.shape) - len(own)) + own
-    over = tuple(dim for dim, size in enumerate(own) if size != written.shape[dim])
-    shape, dtype = like.shape, _result_type(call, like.dtype, partial=partial)
-    is_finished = (shape, dtype) == (written.shape, written.dtype)
-    return written.owner if is_finished else _changed(written.owner, over, shape, dtype)
-
-
-@effect
-def _changed(gradient: Any, over: tuple[int, ...], shape: tuple[int, ...], dtype: DType) -> Any:
-    library = library_of(gradient)
-    total = library.summed(gradient, over) if over else gradient
-    return library.converted(total.reshape(shape), dtype)

@@ -10,6 +10,7 @@ from attnc.calls.call import Call
 from attnc.calls.headroom import check_scores_fit
 from attnc.calls.options import checked_schedule
 from attnc.calls.prepare import by_regime
+from attnc.calls.ragged import by_length
 from attnc.compiler.compile import Compiled, compiled_op
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
@@ -46,7 +47,11 @@ def plan_for(call: Call, options: Options) -> Plan:
 
 def plan_on(device: Device, call: Call, parts: Sequence[tuple[Call, Compiled]]) -> Plan:
     """The `parts` between them write all of the call's results."""
-    jobs = [_job(*part).sized(call.tensors) for part in parts]  # it may refuse huge results
+    jobs = [
+        _job(piece, compiled, own).sized(call.tensors)  # it may refuse huge results
+        for part, compiled in parts
+        for piece, own in by_length(part, compiled)
+    ]
     q, tensors = call.tensors["q"], dict(call.tensors)
     for name in call.op.results:
         if given := tensors.get(name):
@@ -61,7 +66,7 @@ def scalars_of(call: Call) -> dict[str, float]:
     return call.scalars | {f"size_{axis}": size for axis, size in call.sizes.items()}
 
 
-def _job(call: Call, compiled: Compiled) -> Job:
+def _job(call: Call, compiled: Compiled, own: dict[str, View]) -> Job:
     op = call.op
     entries, rows, keys = map(call.count, (op.roles.batch, op.roles.query, op.roles.key))
     if compiled.plan:
@@ -70,4 +75,4 @@ def _job(call: Call, compiled: Compiled) -> Job:
     # Arithmetic or reading, whichever is slower. It is right to within a small factor.
     elements = entries * (keys + 8) * (op.head_dim + op.value_dim + 16)
     nanoseconds = elements * max(rows, 2 * op.k.dtype.size_bytes) / 40
-    return Job(compiled, scalars_of(call), nanoseconds, call._replace(tensors={}))
+    return Job(compiled, scalars_of(call), nanoseconds, call._replace(tensors={}), own)

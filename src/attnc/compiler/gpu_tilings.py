@@ -85,6 +85,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     masks_first=True,  # a reduction is costly
                     contracts_rows=False,  # a matrix instruction has no such form
                     accumulates_d_q=False,  # that makes too few items to fill a card
+                    lists_sequences=False,  # several launches would each leave a card part idle
                     stores_along_keys=True,  # a lane holds a run of keys
                     fused=schedule.fused is not False,
                 )

@@ -105,6 +105,7 @@ class Tiling:
     contracts_rows: bool = True  # the dot products of matching rows are a `contract`
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do
+    lists_sequences: bool = True  # a launch may take only the sequences that an array names
     fused: bool = True
 
     @property

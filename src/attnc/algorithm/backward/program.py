@@ -48,7 +48,7 @@ def _has_whole_columns(op: AttentionOp, tiling: Tiling) -> bool:
 
 def backward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
-        problem = Problem(builder, op)
+        problem = Problem(builder, op, tiling)
         terms = RowTerms(builder, problem, tiling)
         if sweeps_once(op, tiling):
             _OneSweep(builder, problem, tiling, terms)

@@ -19,6 +19,7 @@ _OPTIONAL = {
     "sinks": "one logit per query head, in the type of sums",
     "q_offsets": "int64, one per batch entry",
     "kv_lengths": "int64, one per batch entry",
+    "sequences": "int64, the size_b sequences to work on",
 }
 _TEMPLATE = """\
 /* Attention for {target}, compiled by attnc from {name}. Link with kernel.o.

@@ -28,6 +28,7 @@ class Job(NamedTuple):
     scalars: Mapping[str, float]
     nanoseconds: float = 0  # a rough guess at the time on one thread of a CPU
     call: Any = None  # for a device that may have to cut the work into pieces
+    tensors: Tensors = MappingProxyType({})  # that it alone has; only a CPU's jobs have any
     items: Sequence[int] = ()  # of each GPU kernel
     workspaces: Tensors = MappingProxyType({})  # with no memory behind them yet
 

@@ -29,13 +29,14 @@ class Processor(Device):
 
     def launch(self, jobs: Sequence[Job], tensors: Tensors) -> None:
         for job in jobs:
+            views = {**tensors, **job.tensors}
             executable, scalars = jit.loaded(job.compiled), {**job.scalars, "threads": 1}
             if job.nanoseconds < 2 * _NANOSECONDS_PER_THREAD:
-                words = words_of(executable.signature, tensors, scalars)
-                _run_short(launcher(), facts_of(executable), words, executable, *owners(tensors))
+                words = words_of(executable.signature, views, scalars)
+                _run_short(launcher(), facts_of(executable), words, executable, *owners(views))
             else:
-                packed = pack(executable.signature, tensors, scalars)
-                _run(executable, packed, job.nanoseconds, owners(tensors))
+                packed = pack(executable.signature, views, scalars)
+                _run(executable, packed, job.nanoseconds, owners(views))
 
 
 @effect
