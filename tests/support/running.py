@@ -14,7 +14,8 @@ from attnc.backends.artifact import Artifact
 from attnc.backends.cpu.module import signature_of
 from attnc.backends.cpu.stages import CpuBackend
 from attnc.backends.pipeline import Lowering
-from attnc.backends.targets.cpu import host, scalar
+from attnc.backends.targets.cpu import PORTABLE, host, scalar
+from attnc.backends.targets.cpu_units import AVX512_BF16, BFDOT
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls.bind import views_of
 from attnc.calls.devices import Emulated
@@ -34,10 +35,15 @@ LEVELS = ("tile", "lane")
 TARGETS = {
     "host": host(),
     "scalar": scalar(),
-    "16-byte": replace(host(), vector_bytes=16, block_rows=6, block_vectors=4),
-    "64-byte": replace(host(), vector_bytes=64, block_rows=8, block_vectors=2),
+    "16-byte": replace(host(), vector_bytes=16, block_rows=6, block_vectors=4, matrices=()),
+    "64-byte": replace(host(), vector_bytes=64, block_rows=8, block_vectors=2, matrices=()),
     "no-f16c": replace(host(), features=host().features - {"f16c"}),
 }
+UNITS = {
+    name: PORTABLE[name] for name in ("sapphirerapids", "graniterapids", "znver4", "neoverse-v1")
+}
+UNITS["bfdot"] = replace(UNITS["neoverse-v1"], matrices=(BFDOT,))
+_ALL = TARGETS | UNITS | {"host with vdpbf16ps": replace(host(), matrices=(AVX512_BF16,))}
 
 
 def _prepared(q, k, v, options):
@@ -54,7 +60,7 @@ def lowering_of(q, k, v, **options):
 
 def interpreted(level, target="host"):
     """Like `attnc.attention`, in the interpreter. It also takes `describe`'s index arrays."""
-    target = TARGETS[target]
+    target = _ALL[target]
 
     def run(q, k, v, **options):
         call, schedule = _prepared(q, k, v, options)
@@ -80,7 +86,7 @@ def _interpret(lowering, level, views, scalars):
 
 def native(target):
     """Like `attnc.attention`, for one of `TARGETS`."""
-    target = TARGETS[target]
+    target = _ALL[target]
 
     def run(q, k, v, **options):
         call, schedule = _prepared(q, k, v, options)

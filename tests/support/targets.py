@@ -9,4 +9,6 @@ def on_this_processor(name):
     """The target's tiles, buffers and vectors, which LLVM splits or joins to suit this machine."""
     here = find_target("host")
     machine = {"triple": here.triple, "model": here.model, "features": here.features}
-    return replace(find_target(name), name=f"{name} on this processor", **machine)
+    target = find_target(name)
+    machine["matrices"] = tuple(x for x in target.matrices if x in here.matrices)
+    return replace(target, name=f"{name} on this processor", **machine)

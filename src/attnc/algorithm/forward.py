@@ -127,7 +127,8 @@ class Forward:
         queries = seen // _KEYS_PER_QUERY
         fewest = ops.where(stages_values(problem, tiling), _FEWEST_STAGING_ROWS, _FEWEST_ROWS)
         per_query = problem.per_position(op.roles.query, op.names.query)
-        return ops.clamp(ops.maximum(queries, _FEWEST_ROWS) * per_query, fewest, tiling.query_tile)
+        rows = ops.maximum(queries, _FEWEST_ROWS) * per_query + tiling.extra_rows
+        return ops.clamp(rows, fewest, tiling.query_tile)
 
     def _locate(self, tile: Value) -> tuple[Value, Value, Value, Value]:
         """Its batch entry, where its rows start and stop, and which tile of value_dim it has."""

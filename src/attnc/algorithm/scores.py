@@ -81,6 +81,7 @@ class Scorer:
         self.owns_rows = owned.axis.name == "row"
         self._problem, self._op = entry.problem, entry.problem.op
         self._streamed_axes = self._op.roles.key if self.owns_rows else self._op.roles.query
+        self.factor_type = tiling.factor_type or self._op.sum_type
         self._whole: dict[str, tuple[Run, Value]] = {}
         self._load_once("head_dim")
 
@@ -94,6 +95,12 @@ class Scorer:
     def streamed(self, start: Value, stop: Value) -> Run:
         axis = ops.span("key" if self.owns_rows else "row", self.tiling.key_tile, stop - start)
         return run_of(self.entry, self._streamed_axes, axis, start)
+
+    def first_term(self, start: Value) -> Value:
+        """Where a tile begins that must include `start`. Its groups of terms then stay the same
+        whatever is trimmed off it, and so do a row's bits.
+        """
+        return start - start % self.tiling.key_tile % self.tiling.term_group
 
     def scores(self, run: Run) -> Value:
         """Before any key is hidden."""
@@ -155,7 +162,7 @@ class Scorer:
         staged = stages_values(self._problem, self.tiling)
         if staged.constant:  # then one copy serves every use
             return Values(ops.keep(tile).named("v"), ops.const(False, BOOL))
-        return Values(tile, staged)
+        return Values(tile, staged, self.tiling.term_group > 1)
 
     def factor(self, name: str, run: Run, dims: Run) -> Value:
         """A streamed operand of a product."""
@@ -181,7 +188,7 @@ class Scorer:
             size = min(size, max(getattr(self._op, role), 1))
         dims = piece_of(self.entry, role, size, start)
         upcoming = self.owned.upcoming if size >= getattr(self._op, role) else None
-        tile = self.entry.load(name, {**self.owned.at, **dims.at}, upcoming).to(self._op.sum_type)
+        tile = self.entry.load(name, {**self.owned.at, **dims.at}, upcoming).to(self.factor_type)
         return dims, ops.broadcast(tile, (self.owned.axis, dims.axis)).named(name)
 
     def _dot_products(self, role: str, run: Run) -> Value:
@@ -218,7 +225,7 @@ class Scorer:
         if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
             later = ops.minimum(later, self.entry.keys - 1)
         upcoming = self._problem.coordinates(self._streamed_axes, later)
-        tile = self.entry.load(name, {**run.at, **dims.at}, upcoming).to(self._op.sum_type)
+        tile = self.entry.load(name, {**run.at, **dims.at}, upcoming).to(self.factor_type)
         return ops.broadcast(tile, (run.axis, dims.axis)).named(name)
 
     def _coordinate(self, name: object, run: Run) -> Value:

@@ -54,6 +54,7 @@ class Scores(NamedTuple):
 class Values(NamedTuple):
     tile: Value
     staged: Value  # whether the product should copy the tile into fast memory; it changes no result
+    takes_all: bool = False  # whether the quick product adds terms in groups, unlike the slow one
 
 
 def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
@@ -114,7 +115,8 @@ def weigh(
     A hidden key weighs zero, but zero times NaN is NaN. So if a value is not finite, which is
     rare, a slower product leaves the hidden keys' terms out.
     """
-    tile, staged = values
+    tile, staged, takes_all = values
+    wide = tile.to(weights.dtype)
 
     def product(factor: Value, only: Value | None = None) -> list[Value]:
         return [onto(contract(weights, factor, key, only).named("product"))]
@@ -122,8 +124,18 @@ def weigh(
     def quick() -> Sequence[Value]:
         return branch(staged, lambda: product(keep(tile).named("v")), lambda: product(tile))
 
-    (spoiled,) = branch(some_hidden, lambda: [_not_finite(tile, key)], lambda: [const(False, BOOL)])
-    return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), quick)[0]
+    (spoiled,) = branch(some_hidden, lambda: [_not_finite(wide, key)], lambda: [const(False, BOOL)])
+    if not takes_all:
+        return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), quick)[0]
+
+    # A row's bits must not hang on a hidden value, so the finite ones still go the quick way.
+    def with_the_rest() -> list[Value]:
+        visible, copy = scores.ne(-inf), keep(wide)
+        rest = where(abs(copy) < inf, 0, copy)
+        return [sums + contract(visible.to(wide.dtype), rest, key, visible)]
+
+    (sums,) = product(where(spoiled & ~(abs(wide) < inf), 0, tile))
+    return branch(spoiled, with_the_rest, lambda: [sums])[0]
 
 
 def _not_finite(tile: Value, first: Axis) -> Value:

@@ -70,7 +70,7 @@ def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visi
         def take(start: Value, stop: Value, mixed: Value) -> Carried:
             return absorb(carried, scorer.streamed(start, stop), mixed)
 
-        start = ops.maximum(tile_start, first)
+        start = ops.maximum(tile_start, scorer.first_term(first))
         stop = ops.minimum(tile_start + tiling.key_tile, last)
         if not op.hides_keys:
             return take(start, stop, ops.const(False, BOOL))
@@ -84,7 +84,7 @@ def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visi
             if not tiling.trims:
                 by_all, by_some = truth(visible, (owned, run.axis), thorough=True)
                 return ops.branch(by_some, lambda: take(start, stop, ~by_all), lambda: carried)
-            skipped, kept, mixed = trim(visible, owned, run.axis)
+            skipped, kept, mixed = trim(visible, owned, run.axis, tiling.term_group)
             return ops.branch(
                 skipped < kept, lambda: take(start + skipped, start + kept, mixed), lambda: carried
             )
@@ -120,9 +120,9 @@ def in_blocks(
         )
         return (*both[:count], *visit(start, both[count:]))
 
-    count = len(initial := nothing())
-    both = on_grid(first, last, tiling.key_tile, (*initial, *nothing()), step)
     several = (last - 1) // block_keys > first // block_keys
+    count = len(initial := ops.branch(several, nothing, lambda: [*map(ops.unread, nothing())]))
+    both = on_grid(first, last, tiling.key_tile, (*initial, *nothing()), step)
     return ops.branch(several, lambda: merge(both[:count], both[count:]), lambda: both[count:])
 
 
@@ -132,11 +132,15 @@ def on_grid(first: Value, last: Value, step: int, state: Carried, visit: Visit) 
     return ops.loop(start, last, step, state, visit)
 
 
-def trim(visible: Value, row: Axis, key: Axis) -> tuple[Value, Value, Value]:
-    """Where the keys that some row sees begin and end, and whether any between is hidden."""
+def trim(visible: Value, row: Axis, key: Axis, step: int = 1) -> tuple[Value, Value, Value]:
+    """Where the keys that some row sees begin and end, and whether any between is hidden.
+
+    They begin at a multiple of `step`.
+    """
     by_all, by_some = truth(visible, (row,), thorough=True)
     index = ops.iota(key, I32)
     begin = ops.reduce("min", ops.where(by_some, index, key.size), key)
+    begin -= begin % step
     end = ops.reduce("max", ops.where(by_some, index + 1, 0), key)
     clear = ops.reduce("add", by_all.to(I32), key)
     return begin.to(INDEX), end.to(INDEX), clear < end - begin

@@ -148,7 +148,9 @@ class _Steps:
 
         def visit(start: Value, carried: Sequence[Value]) -> Sequence[Value]:
             stop = ops.minimum(start + self._tiling.key_tile, part.last)
-            return body(scorer.streamed(ops.maximum(start, part.first), stop), carried)
+            return body(
+                scorer.streamed(ops.maximum(start, scorer.first_term(part.first)), stop), carried
+            )
 
         return visit
 

@@ -38,7 +38,9 @@ def source_load(value: Value) -> Op | None:
 
 def lookahead(value: Value) -> Op | None:
     """The load behind `value`, if it is of a matrix and names a later one to prefetch."""
-    load = source_load(value.operands[0] if value.kind == "keep" else value)
+    while value.kind in ("keep", "select"):  # a select puts something else in place of a few
+        value = value.operands[-1]
+    load = source_load(value)
     return (
         load
         if load and upcoming_of(load) and contiguous_axis(load) and len(value.axes) == 2

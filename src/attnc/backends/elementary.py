@@ -33,6 +33,8 @@ def _taylor(terms: int) -> list[float]:
 
 # A minimax fit: 2**f to within 9.2e-8.
 _QUICK_F32 = (0.6931470037, 0.2402224243, 0.05550733581, 0.009671512991, 0.001326472731)
+# The same on [0, 1], to within 9.4e-8.
+_ABOVE_FLOOR_F32 = (0.6931512952, 0.2401644439, 0.05579991266, 0.009017029777, 0.001867130166)
 _FORMATS = {
     F32: _Format(I32, 23, 127, _QUICK_F32, _taylor(7), 5),
     F64: _Format(I64, 52, 1023, _taylor(13), _taylor(13), 11),
@@ -67,6 +69,17 @@ def _exp_nonpositive(x: Value) -> Value:
     # At the lower bound the exponent field is 0, so the factor, and the result, is exactly zero.
     biased, fraction = _split(maximum(-form.bias * _LN2, x))
     return _polynomial(fraction, [1, *form.quick]) * _power_of_two(biased, x.dtype)
+
+
+def exp_by_scaling(x: Value) -> Value:
+    """`exp_nonpositive` in f32, a quarter shorter, where `fraction` and `scale` are instructions.
+
+    Rounding the power first moves a result by |x| units in its last place, which is less than one
+    unit of the largest result, 1.
+    """
+    power = x * _LOG2E
+    fraction = current().apply("fraction", power)
+    return current().apply("scale", _polynomial(fraction, [1, *_ABOVE_FLOOR_F32]), power)
 
 
 def _exp(x: Value, log2_base: float) -> Value:

@@ -54,6 +54,7 @@ def attention(target: Target, op: AttentionOp, schedule: Schedule, limit_bytes: 
         "tuned": False,
         "memory_limit_bytes": limit_bytes,
         "score_repeats": max(1, -(-op.value_dim // tiling.value_tile)) if tiling.fused else 1,
+        "matrix_instruction": search.model_of(target).instruction(lowering),
         "notes": notes,
     }
     return Built(lowering, choices)

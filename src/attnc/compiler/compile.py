@@ -15,12 +15,15 @@ from attnc.backends.artifact import Artifact
 from attnc.backends.guards import exclusive
 from attnc.backends.launch_plan import LaunchPlan
 from attnc.backends.targets import Target
+from attnc.backends.targets.cpu import host
+from attnc.backends.targets.cpu_units import needs_tiles
 from attnc.compiler import disk_cache
 from attnc.compiler.tuned_store import Slot, Unreadable
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.ir.dtypes import F64, DType
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule
+from attnc.runtime import tile_registers
 
 if TYPE_CHECKING:
     from attnc.compiler.build import Built
@@ -72,6 +75,9 @@ def compiled_exactly(
     _check_type(op.q.dtype, target)
     what = f"attention in {op.q.dtype}, head_dim {op.head_dim}, for {op.regime} queries"
     compiled = _obtain(what, _Order("attention", target, (op, schedule, limit_bytes)))
+    if target == host() and needs_tiles(compiled.report) and not tile_registers.are_granted():
+        without = compiled_exactly(op, schedule, replace(host(), matrices=()), limit_bytes)
+        compiled = _noted(without, "The system refuses AMX to this process.")
     return replace(compiled, request=Request(schedule, target, limit_bytes))
 
 

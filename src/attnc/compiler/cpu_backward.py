@@ -11,7 +11,9 @@ import math
 
 from attnc.algorithm.backward.program import sweeps_once
 from attnc.backends.targets.cpu import Cpu
+from attnc.compiler.cpu_units import packed, product_cost, unit_for
 from attnc.errors import ScheduleError
+from attnc.ir.counts import round_up
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
@@ -24,7 +26,9 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
             f"The backward pass cannot follow {schedule}; leave fused and key_splits as None."
         )
     panel, widest = target.panel(op.sum_type), max(op.head_dim, op.value_dim, 1)
-    owned = sorted({panel, *(panel * math.ceil(keys / panel) for keys in (192, 128, 96, 64, 32))})
+    unit = unit_for(op, target)
+    lengths = (*[384, 256] * bool(unit), 192, 128, 96, 64, 32)
+    owned = sorted({panel, *(round_up(keys, panel) for keys in lengths)})
     streamed = [target.block_rows * blocks for blocks in (16, 12, 8, 4, 1)]
     # Cutting the columns is a last resort, since it takes a sweep for each gradient and piece.
     pieces = [widest, *(size for size in (512, 64, 8) if size < widest)]
@@ -34,7 +38,8 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
         [min(schedule.head_tile, widest)] if schedule.head_tile else pieces,
         [min(schedule.value_tile, widest)] if schedule.value_tile else pieces,
     )
-    return [Tiling(*each, rows_across_lanes=True, stage_keys=True) for each in sizes]
+    plain = [Tiling(*each, rows_across_lanes=True, stage_keys=True) for each in sizes]
+    return [packed(op, tiling, unit) for tiling in plain if unit] + plain
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
@@ -42,7 +47,10 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     owned, streamed, dims, columns = tiling.sizes
     both = op.head_dim + op.value_dim
     sweeps = 1 if sweeps_once(op, tiling) else 3 * math.ceil(both / 2 / columns)
-    time = sweeps * (both + 20.0) + both + op.head_dim  # five products, and the weights
+    each = product_cost(tiling, target, streamed, streamed)
+    time = (
+        sweeps * (both * each + 20) + (both + op.head_dim) * each
+    )  # five products, and the weights
     time += 12 * sweeps * (both + 2 * op.head_dim) / owned  # rows are copied in, and d_q added to
     time += 6 * both / streamed  # the ends of register blocks
     time += 400 * sweeps * target.lanes(op.sum_type) / (owned * streamed)  # the start of a tile

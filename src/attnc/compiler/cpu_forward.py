@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.backends.targets.cpu import Cpu
-from attnc.ir.counts import log2
+from attnc.compiler.cpu_units import packed, product_cost, unit_for
+from attnc.ir.counts import log2, round_up
 from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
 from attnc.op.schedule import Schedule, Tiling
 
@@ -36,9 +37,10 @@ def _pieces(given: int | None, size: int) -> list[int]:
 
 def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling]:
     panel, many = target.panel(op.sum_type), op.regime == "many"
+    unit = unit_for(op, target)
     if many:
-        tall = {panel * math.ceil(rows / panel) for rows in (192, 128, 96, 64, 48, 32)}
-        rows = sorted({*tall, *_halvings(panel)})
+        heights = (*[512, 384, 256] * bool(unit), 192, 128, 96, 64, 48, 32)
+        rows = sorted({*(round_up(height, panel) for height in heights), *_halvings(panel)})
         keys = [target.block_rows * blocks for blocks in (16, 12, 8, 4, 2, 1)] + [1]
     else:
         rows = _halvings(max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS)
@@ -56,6 +58,8 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling
         row_step = panel if shrinks else None
         tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
         tiling = replace(tiling, fused=schedule.fused is not False)
+        if across and unit:
+            yield packed(op, tiling, unit)
         if across:
             yield _staged(op, tiling)
         yield tiling if across else replace(tiling, cached_bytes=target.cache_bytes)
@@ -82,7 +86,10 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     head_dim, value_dim = max(op.head_dim, 1), max(op.value_dim, 1)
     repeats = math.ceil(value_dim / columns)
     per_key = repeats * head_dim + value_dim
-    time = per_key + 16.0 * repeats  # two products, and the softmax
+    terms = round_up(head_dim, dims) if tiling.factor_type else head_dim
+    time = repeats * terms * product_cost(tiling, target, keys, dims)
+    time += value_dim * product_cost(tiling, target, columns, keys)
+    time += 16.0 * repeats  # the softmax
     time += 6 * repeats * head_dim / dims + 6 * value_dim / keys  # the ends of register blocks
     time += 400 * repeats * target.lanes(op.sum_type) / (rows * keys)  # the start of a tile
     if dims < head_dim:
@@ -96,13 +103,16 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
         )
         return 2 * time if op.regime == "many" else time
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
-    time *= max(1, target.panel(op.sum_type) / rows) * (1 if tiling.stage_values else 1.05)
+    is_copied = tiling.stage_values or tiling.factor_type
+    time *= max(1, target.panel(op.sum_type) / rows) * (1 if is_copied else 1.05)
     if op.hides_by_row:
         # A tile works on every key that any of its rows sees.
         seen = _MANY_VISIBLE_KEYS if tiling.row_step else _TYPICAL_VISIBLE_KEYS
         time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / seen
     elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
-    return time * (1 + 0.005 * elements * op.sum_type.size_bytes / target.cache_bytes)
+    share = elements * op.sum_type.size_bytes / target.cache_bytes
+    # Multiply-adds leave time to fetch from further away, and a unit does not.
+    return time * (1 + (0.1 * share**2 if tiling.factor_type else 0.005 * share))
 
 
 def _streaming(

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.backends.cpu.stages import CpuBackend
+from attnc.backends.pipeline import Lowering
 from attnc.backends.targets.cpu import Cpu
 from attnc.compiler import cpu_backward, cpu_forward
+from attnc.compiler.cpu_units import unit_of
 from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
 from attnc.errors import ScheduleError
 from attnc.op.attention_op import AttentionOp
@@ -32,7 +34,10 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Candidate]:
         )
     cost = cpu_backward.cost if op.backward else cpu_forward.cost
     tilings = _tilings(op, schedule, target)
-    found = (Candidate(x, cost(op, x, target), _least_bytes(op, x)) for x in tilings)
+    found = (
+        Candidate(x, cost(op, x, target), _least_bytes(op, x), tactics=unit_of(x, target))
+        for x in tilings
+    )
     return sorted(found, key=lambda x: x.cost)
 
 
@@ -50,6 +55,8 @@ def _tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
 def _least_bytes(op: AttentionOp, tiling: Tiling) -> int:
     """Q, the scores and the result are live together."""
     rows, keys, dims, columns = tiling.sizes
+    if tiling.factor_type:
+        return op.sum_type.size_bytes * rows * (keys + columns) + 2 * (rows + keys) * dims
     q = dims if tiling.rows_across_lanes or dims >= op.head_dim else 0
     staged = keys * dims if tiling.rows_across_lanes and op.k.dtype is not op.sum_type else 0
     return op.sum_type.size_bytes * (rows * (q + keys + columns) + staged)
@@ -59,6 +66,7 @@ def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
     """If it is the miss with some tiles larger, it needs no less memory."""
     a, b = candidate.tiling, miss.candidate.tiling
     alike = (a.rows_across_lanes, a.head_tile) == (b.rows_across_lanes, b.head_tile)
+    alike &= a.factor_type is b.factor_type
     larger = all(x >= y for x, y in zip(a.sizes, b.sizes, strict=True))
     return alike and larger and a.stage_values >= b.stage_values
 
@@ -67,10 +75,18 @@ def obstacle(candidate: Candidate, limit_bytes: int) -> str:
     return "The memory limit"
 
 
+def instruction(lowering: Lowering) -> str | None:
+    return lowering.tactics.name if lowering.tactics else None
+
+
 def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
     tiling = chosen.candidate.tiling
     if not tiling.fused:
         yield "Three kernels pass all the scores through main memory."
+    if (unit := chosen.candidate.tactics) and tiling.factor_type:
+        name = f"AMX's {unit.name}" if unit.has_tiles else unit.name
+        parts = f", each in two parts of {unit.types[0]}" * (unit.pieces(tiling.factor_type) > 1)
+        yield f"Products use {name} on {tiling.factor_type}{parts}, and sum in f32."
     if tiling.rows_across_lanes:
         yield "Rows lie across the lanes, so the softmax never adds one lane to another."
     else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from attnc.backends.gpu.stages import BACKENDS
-from attnc.backends.pipeline import Backend
+from attnc.backends.pipeline import Backend, Lowering
 from attnc.backends.targets.gpu import Gpu
 from attnc.compiler.gpu_tilings import candidates
 from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
@@ -44,6 +44,10 @@ def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
 
 def obstacle(candidate: Candidate, limit_bytes: int) -> str:
     return "Shared memory" if candidate.memory_bytes > limit_bytes else "The chip's resources"
+
+
+def instruction(lowering: Lowering) -> str | None:
+    return lowering.target.matrix.name if lowering.tactics.matrix_type else None
 
 
 def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:

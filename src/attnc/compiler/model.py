@@ -44,6 +44,9 @@ class Model(Protocol):
     def obstacle(self, candidate: Candidate, limit_bytes: int) -> str:
         """What ruled it out, to begin a sentence."""
 
+    def instruction(self, lowering: Lowering) -> str | None:
+        """The name of the matrix instruction that its products use."""
+
     def notes(self, op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]: ...
 
     def more_sizes(

@@ -11,6 +11,7 @@ from attnc.ir.ops import broadcast
 
 ARENA = Tensor("arena", U8, 1, 0, written=True)  # one thread's scratch memory
 WORKSPACE = Tensor("workspace", U8, 1, 0, written=True)  # all of a program's workspaces
+ON_TILES = ("clear_tile", "load_tile", "multiply_tiles", "store_tile")
 
 
 def splat(value: Value, lanes: int) -> Value:
@@ -31,6 +32,38 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
         return splat(a, len(picks))
     result = (a.dtype, lane_axes(len(picks)))
     return current().pure("shuffle", (a, b), result, picks=tuple(picks))
+
+
+def regroup(vector: Value, dtype: DType) -> Value:
+    """The same bits, as elements of another size. In a wider one, the first lies lowest."""
+    lanes = vector.size_bytes // dtype.size_bytes
+    return current().pure("regroup", (vector,), (dtype, lane_axes(lanes)))
+
+
+def multiply(unit: object, sums: Value, a: Value, b: Value) -> Value:
+    """One matrix instruction on vectors: `sums[i * n + j]` gains word i of `a` dot word j of `b`.
+
+    If m is 1, `a` holds its word in every lane.
+    """
+    return current().pure("multiply", (sums, a, b), (sums.dtype, sums.axes), unit=unit)
+
+
+def clear_tile(tile: int) -> None:
+    """A tile register holds 16 rows of 64 bytes."""
+    current().add("clear_tile", [], [], {"tile": tile})
+
+
+def load_tile(tile: int, offset: Value, stride: Value) -> None:
+    current().add("load_tile", [offset, stride], [], {"tile": tile, "tensor": ARENA})
+
+
+def multiply_tiles(unit: object, sums: int, a: int, b: int) -> None:
+    """`a` holds a row's words in each of its rows, and `b` holds a column's in each column."""
+    current().add("multiply_tiles", [], [], {"unit": unit, "tiles": (sums, a, b)})
+
+
+def store_tile(tile: int, offset: Value, stride: Value) -> None:
+    current().add("store_tile", [offset, stride], [], {"tile": tile, "tensor": ARENA})
 
 
 def read(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from attnc.ir.builder import current
-from attnc.ir.dtypes import BOOL, INDEX, DType
+from attnc.ir.dtypes import BOOL, F32, F64, INDEX, DType
 from attnc.ir.nodes import Axes, Axis, Operand, Tensor, Value, lane_axes, union
 
 Reduction = Literal["add", "max", "min", "or", "and"]
@@ -41,6 +41,11 @@ def broadcast(value: Value, axes: Axes) -> Value:
 
 def full(axes: Axes, number: float, dtype: DType) -> Value:
     return broadcast(const(number, dtype), axes)
+
+
+def unread(tile: Value) -> Value:
+    """A tile like this constant one, to be yielded where nothing will look at it."""
+    return current().pure("broadcast", tile.operands, (tile.dtype, tile.axes), unread=True)
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
@@ -137,14 +142,15 @@ def identity(how: str, dtype: DType) -> float:
 
 
 def contract(a: Value, b: Value, over: Axis, only: Value | None = None) -> Value:
-    """The sum along `over` of `a * b`.
+    """The sum along `over` of `a * b`, in f32 unless they are f64.
 
+    They may be narrower than that. If only one is, the other may be rounded to its precision.
     Terms where `only` is false are left out, even if they are NaN. The others are added in the
     same order as without it.
     """
     operands = (broadcast(a, (over,)), broadcast(b, (over,)), *(() if only is None else (only,)))
     axes = tuple(axis for axis in union(x.axes for x in operands) if axis is not over)
-    return current().pure("contract", operands, (a.dtype, axes), over=over)
+    return current().pure("contract", operands, (F64 if a.dtype is F64 else F32, axes), over=over)
 
 
 def loop(

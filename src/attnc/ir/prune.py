@@ -7,6 +7,7 @@ from dataclasses import replace
 from attnc.ir.nodes import Block, Op, Program, Value
 
 _EFFECTS = {"store", "write", "scatter", "prefetch", "poll", "put", "copy", "wait", "barrier"}
+_EFFECTS |= {"clear_tile", "load_tile", "multiply_tiles", "store_tile"}
 
 
 def prune(program: Program) -> Program:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from attnc.ir.builder import COMPARISONS
-from attnc.ir.dtypes import BOOL, INDEX
+from attnc.ir.dtypes import BF16, BOOL, F16, F64, INDEX
+from attnc.ir.lane_ops import ON_TILES
 from attnc.ir.nodes import Block, Op, Program, Value, union
 
 # Elementwise operations, with their operand counts.
@@ -21,27 +22,20 @@ _ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh")
 COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
 ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2, "fmin": 2}
+# `fraction(x)` is x - floor(x), or 0 for an infinity. `scale(a, x)` is a * 2**floor(x).
+ELEMENTWISE |= {"fraction": 1, "scale": 2}
 
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
     "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
     "lane": _COMMON
-    | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"},
+    | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
+    | {"regroup", "fraction", "scale", "multiply", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"},
 }
-_FLOAT_ONLY = {
-    "div",
-    "fma",
-    "sqrt",
-    "floor",
-    "contract",
-    "quick_exp2",
-    "fmax",
-    "fmin",
-    *_ELEMENTARY,
-}
+_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "quick_exp2", "fmax", "fmin", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}
 
 
@@ -83,8 +77,10 @@ def _types(values: tuple[Value, ...]) -> list[object]:
 
 
 def _fault(op: Op) -> str | None:
-    if op.name in ELEMENTWISE or op.name == "contract":
+    if op.name in ELEMENTWISE:
         return _arithmetic_fault(op)
+    if op.name == "contract":
+        return _contract_fault(op)
     if op.blocks:
         return _control_fault(op)
     if op.name in ("load", "store"):
@@ -100,10 +96,18 @@ def _fault(op: Op) -> str | None:
     return None
 
 
+def _contract_fault(op: Op) -> str | None:
+    a, b, *only = (value.dtype for value in op.operands)
+    narrow = {a, b} - {op.results[0].dtype}
+    if len(narrow) > 1 or not narrow <= {BF16, F16} or (narrow and F64 in (a, b)):
+        return f"is not defined for {a} and {b}"
+    return "needs a boolean condition" if only not in ([], [BOOL]) else None
+
+
 def _arithmetic_fault(op: Op) -> str | None:
-    if len(op.operands) != ELEMENTWISE.get(op.name, len(op.operands)):
+    if len(op.operands) != ELEMENTWISE[op.name]:
         return "has the wrong number of operands"
-    data = {"select": op.operands[1:], "contract": op.operands[:2]}.get(op.name, op.operands)
+    data = op.operands[1:] if op.name == "select" else op.operands
     dtype = data[0].dtype
     if any(value.dtype is not dtype for value in data):
         return f"mixes the types {[value.dtype for value in data]}"

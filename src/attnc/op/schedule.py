@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from attnc.errors import ScheduleError
+from attnc.ir.dtypes import DType
 
 _LARGEST = 1 << 20
 _SAVED = ("query_tile", "key_tile", "head_tile", "value_tile", "key_splits", "subgroups", "fused")
@@ -90,6 +91,7 @@ class Tiling:
     shortest_split: int = 1  # keys; fewer parts are made rather than shorter ones
     rows_across_lanes: bool = False
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
+    extra_rows: int = 0  # but under a mask they stay so much taller, to repay packing K and V
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
     compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
@@ -106,6 +108,8 @@ class Tiling:
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
+    factor_type: DType | None = None  # in which products take Q, K and V, if not widened
+    term_group: int = 1  # a product adds so many terms at once, and can leave none of them out
     fused: bool = True
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attnc.ir.dtypes import Array, saturated
-from attnc.ir.lane_ops import ARENA, WORKSPACE
+from attnc.ir.lane_ops import ARENA, ON_TILES, WORKSPACE
 from attnc.ir.nodes import Axes, Axis, Block, Op, Program, Tensor, Value
 from attnc.ir.ops import identity
 from attnc.runtime.arrays.view import View, view_of
@@ -30,6 +30,12 @@ def _halves(x: Array) -> tuple[Array, Array]:
     return high, x - high
 
 
+def _products(unit: Any, a: Array, b: Array) -> Array:
+    """The dot product of each row of words in `a` with each in `b`."""
+    a, b = (np.ascontiguousarray(x).view(unit.types[0].numpy).astype(np.float64) for x in (a, b))
+    return np.asarray((a[:, None] * b).sum(-1), np.float32)
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "fma": _fma},
     **{"floordiv": np.floor_divide, "mod": np.mod, "neg": np.negative, "abs": np.abs},
@@ -38,6 +44,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor")},
     "exp_nonpositive": np.exp,
+    "fraction": lambda x: np.where(np.isinf(x), 0, x - np.floor(x)),
+    "scale": lambda a, x: a * np.exp2(np.floor(x)),
     "min": lambda a, b: np.where(a < b, a, b),
     "max": lambda a, b: np.where(a > b, a, b),
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
@@ -81,6 +89,7 @@ class _Machine:
         self.values: dict[Value, Any] = {}
         self._memory = {name: CheckedMemory(name, view) for name, view in tensors.items()}
         self._scalars = scalars
+        self._tiles = np.full((8, 16, 16), 0xFFFFFFFF, np.uint32)
 
     def give(self, tensor: Tensor, array: Array) -> None:
         self._memory[tensor.name] = CheckedMemory(tensor.name, view_of(tensor.name, array))
@@ -149,6 +158,13 @@ class _Machine:
                 return saturated(np.asarray(operands[0]), op.results[0].dtype.numpy)
             case "bitcast":
                 return np.array(operands[0]).view(op.results[0].dtype.numpy)
+            case "regroup":
+                return np.ascontiguousarray(operands[0]).view(op.results[0].dtype.numpy)
+            case "multiply":
+                unit, (sums, a, b) = attrs["unit"], operands
+                return sums + _products(unit, a[: unit.m, None], b[:, None]).ravel()
+            case name if name in ON_TILES:
+                return self._on_tiles(op, operands)
             case "shuffle":
                 return np.concatenate(operands)[list(attrs["picks"])].squeeze()
             case "reduce":
@@ -159,10 +175,25 @@ class _Machine:
             case "contract":
                 axes = tuple(sorted({*op.results[0].axes, attrs["over"]}, key=lambda x: x.serial))
                 a, b, *only = self._aligned(op.operands, axes)
+                a = a.astype(op.results[0].dtype.numpy)
                 return (np.where(only[0], a * b, 0) if only else a * b).sum(
                     axes.index(attrs["over"])
                 )
         return self._access(op, operands)
+
+    def _on_tiles(self, op: Op, operands: list[Any]) -> None:
+        tiles, number, arena = self._tiles, op.attrs.get("tile", 0), self._memory[ARENA.name]
+        if op.name == "clear_tile":
+            tiles[number] = 0
+        elif op.name == "multiply_tiles":
+            sums, a, b = op.attrs["tiles"]
+            tiles.view(np.float32)[sums] += _products(op.attrs["unit"], tiles[a], tiles[b].T)
+        else:
+            offsets = operands[0] + np.add.outer(np.arange(16) * operands[1], np.arange(16) * 4)
+            if op.name == "load_tile":
+                tiles[number].flat = arena.read(offsets.ravel(), tiles.dtype)
+            else:
+                arena.write(offsets.ravel(), tiles[number].ravel())
 
     def _access(self, op: Op, operands: list[Any]) -> Any:
         tensor = op.attrs["tensor"]

@@ -17,7 +17,9 @@ from attnc.backends.artifact import Artifact
 from attnc.backends.guards import exclusive
 from attnc.backends.llvm.machine_code import cpu_machine
 from attnc.backends.targets.cpu import Cpu, host
+from attnc.backends.targets.cpu_units import needs_tiles
 from attnc.errors import DeviceError
+from attnc.runtime import tile_registers
 
 Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _Workspace = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -86,6 +88,11 @@ _loaded: WeakKeyDictionary[Artifact, Executable] = WeakKeyDictionary()
 def loaded(artifact: Artifact) -> Executable:
     if artifact not in _loaded:
         check_runs_here(artifact.target)  # type: ignore[arg-type]
+        if needs_tiles(artifact.report) and not tile_registers.are_granted():
+            raise DeviceError(
+                "This kernel uses AMX, which the system refuses to this process; "
+                'compile for target "host".'
+            )
         facts = artifact.signature, artifact.report["memory_bytes"], artifact.entry
         _loaded[artifact] = Executable(artifact.code, *facts)
     return _loaded[artifact]

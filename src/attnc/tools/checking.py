@@ -103,7 +103,10 @@ def _columns(call: Call) -> list[int]:
 def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
     """A matrix instruction takes the weights in a type of two bytes."""
     types = {call.op.operands[name].dtype.name for name in "qkv"}
-    if not (isinstance(target, Gpu) and target.matrix) or "f32" in types:
+    if not (target.matrix if isinstance(target, Gpu) else target.matrices) or types & {
+        "f32",
+        "f64",
+    }:
         return 0
     return _ROUNDING["bf16" if "bf16" in types else "f16"]
 

@@ -189,7 +189,7 @@ class _OneSweep:
 
         def own(slot: Value, keys: Run) -> None:
             retracer = Retracer(entry, keys, tiling, self._terms)
-            k = entry.load("k", {**keys.at, **columns.at}).to(self._partials.dtype)
+            k = entry.load("k", {**keys.at, **columns.at}).to(retracer.factor_type)
             k = retracer.harmless(ops.broadcast(k, (keys.axis, columns.axis)).named("k"))
 
             def add_d_q(rows: Run, d_scaled: Value) -> None:

@@ -70,7 +70,8 @@ class Retracer(Scorer):
                 unused = shift.eq(inf)
                 # A sink gives an empty row an lse. But a NaN that met a key would have spoiled it.
                 if name == "q" and "d_sinks" in self._op.results:
-                    unused |= vectors.ne(vectors) & shift.eq(shift)
+                    wide = vectors.to(shift.dtype)
+                    unused |= wide.ne(wide) & shift.eq(shift)
                 self._factors[key] = ops.where(unused, 0, vectors)
             else:
                 self._factors[key] = super().factor(name, run, dims)
@@ -79,7 +80,7 @@ class Retracer(Scorer):
     def harmless(self, k: Value) -> Value:
         """K, to be multiplied by d_scores. A NaN that a row can see has spoiled those already."""
         guards = self._hides and self.tiling.guards_values
-        return ops.where(abs(k) < inf, k, 0).named("k") if guards else k
+        return ops.where(~(abs(k.to(self._op.sum_type)) < inf), 0, k).named("k") if guards else k
 
     def _terms_of(self, rows: Run) -> Terms:
         if rows.axis not in self._terms:

@@ -11,6 +11,7 @@ claims all that are left and counts them too, so those who wait go on in the usu
 from __future__ import annotations
 
 from attnc.backends import abi
+from attnc.backends.llvm.writer import vector_literal
 from attnc.backends.targets.cpu import Cpu
 
 # Denormal numbers cost a hundred cycles each on some processors. These lines make the thread
@@ -34,6 +35,16 @@ _FLUSH = {
         "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
     ),
 }
+
+# All eight tile registers get 16 rows of 64 bytes. Releasing them spares later switches of thread
+# the saving of 8 KiB.
+_PALETTE = bytes([1, *[0] * 15, *[64, 0] * 8, *[0] * 16, *[16] * 8, *[0] * 8])
+_TILES = (
+    "  call void @llvm.x86.ldtilecfg(ptr @palette)",
+    "  call void @llvm.x86.tilerelease()",
+    f"@palette = private constant <64 x i8> {vector_literal(_PALETTE, 'i8')}\n"
+    "declare void @llvm.x86.ldtilecfg(ptr)\ndeclare void @llvm.x86.tilerelease()",
+)
 
 _ENTRY = """\
 define void @{name}(i64 %thread, i64 %unused, ptr %block) #0 {{
@@ -118,8 +129,9 @@ end.{k}:
   br label %begin.{next}"""
 
 
-def entry_function(name: str, kernels: int, target: Cpu) -> str:
-    flush, restore, declarations = _FLUSH.get(target.architecture, ("", "", ""))
+def entry_function(name: str, kernels: int, target: Cpu, *, uses_tiles: bool) -> str:
+    settings = [_FLUSH.get(target.architecture, ("", "", "")), *[_TILES] * uses_tiles]
+    flush, restore, declarations = map("\n".join, zip(*settings, strict=True))
     return _ENTRY.format(
         name=name,
         abi=abi,

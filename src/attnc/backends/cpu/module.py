@@ -15,9 +15,16 @@ from attnc.backends.llvm.writer import (
 )
 from attnc.backends.targets.cpu import Cpu
 from attnc.ir.dtypes import BOOL, I32, I64, DType
-from attnc.ir.lane_ops import ARENA, WORKSPACE
+from attnc.ir.lane_ops import ARENA, ON_TILES, WORKSPACE
 from attnc.ir.nodes import Block, Op, Program, Value
 from attnc.ir.prune import live
+
+_ROUND_DOWN = ("i32", "9")  # and signal nothing
+_TILE_INTRINSICS = {
+    "clear_tile": "x86.tilezero",
+    "load_tile": "x86.tileloadd64",
+    "store_tile": "x86.tilestored64",
+}
 
 
 def signature_of(program: Program) -> abi.Signature:
@@ -50,7 +57,8 @@ def cpu_module(program: Program, target: Cpu, name: str = abi.ENTRY) -> str:
             function(f"internal i64 @items{position}(ptr %block)", (kernel.items,)),
             function(f"internal void @kernel{position}({arguments}) noinline", (), kernel.body),
         ]
-    functions.append(entry_function(name, len(program.kernels), target))
+    uses_tiles = any(op.name in ON_TILES for x in program.kernels for op in x.body.walk())
+    functions.append(entry_function(name, len(program.kernels), target, uses_tiles=uses_tiles))
     widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
     attributes = f'attributes #0 = {{ nounwind "no-builtins" "no-stack-arg-probe" {widths} }}'
     parts = [f'target triple = "{target.triple}"', *functions, *declarations, attributes]
@@ -78,6 +86,18 @@ class _CpuWriter(FunctionWriter):
         if op.name == "poll":
             self._poll()
             return None
+        if op.name == "regroup":
+            return self.bits(self.typed(op.operands[0]), type_of(op.results[0]))
+        if op.name in ("fraction", "scale"):
+            return self._avx512(op)
+        if op.name == "multiply":
+            sums, *factors = op.operands
+            kind = f"<{2 * sums.lanes} x bfloat>"
+            pair = [(kind, self.bits(self.typed(x), kind)) for x in factors]
+            name = f"llvm.{op.attrs['unit'].intrinsic}"
+            return self.call(type_of(sums), name, [self.typed(sums), *pair])
+        if op.name in ON_TILES:
+            return self._on_tiles(op)
         tensor = op.attrs["tensor"]
         if op.name == "present":
             return self.assign(f"icmp ne ptr {self._addresses[tensor.name]}, null")
@@ -95,6 +115,21 @@ class _CpuWriter(FunctionWriter):
         if count:
             return self._partial(value, pointer, data, self.use(count[0]))
         return self._whole(value, pointer, data)
+
+    def _avx512(self, op: Op) -> str:
+        kind, arguments = type_of(op.results[0]), [self.typed(x) for x in op.operands]
+        name, extra = ("scalef", []) if op.name == "scale" else ("reduce", [_ROUND_DOWN])
+        unmasked = [(kind, "zeroinitializer"), ("i16", "-1"), ("i32", "4")]
+        return self.call(kind, f"llvm.x86.avx512.mask.{name}.ps.512", arguments + extra + unmasked)
+
+    def _on_tiles(self, op: Op) -> str:
+        name = _TILE_INTRINSICS.get(op.name) or op.attrs["unit"].intrinsic
+        arguments = [("i8", str(x)) for x in op.attrs.get("tiles") or [op.attrs["tile"]]]
+        if op.operands:
+            offset, stride = map(self.typed, op.operands)
+            pointer = self.assign(f"getelementptr i8, ptr %arena, {' '.join(offset)}")
+            arguments += [("ptr", pointer), stride]
+        return self.call("void", f"llvm.{name}", arguments)
 
     def _poll(self) -> None:
         pointer = self.assign(f"getelementptr i64, ptr %block, i64 {abi.STOP}")

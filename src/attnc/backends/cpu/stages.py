@@ -16,7 +16,7 @@ from attnc.backends.pipeline import Backend, Lowering, Stage, show_buffers
 
 _STAGES = {
     "placed": Stage(
-        lambda it: [place(kernel.body, it.target) for kernel in it["tile"].kernels],
+        lambda it: [place(kernel.body, it.target, it.tactics) for kernel in it["tile"].kernels],
         lambda it: print_steps(it.tile, it["placed"]),
     ),
     "plan": Stage(lambda it: [plan(steps) for steps in it["placed"]], show_buffers),
@@ -33,6 +33,9 @@ class CpuBackend(Backend):
         for kernel, slots in zip(lowering.tile.kernels, lowering["plan"], strict=True):
             for x in dict.fromkeys(slots.values()):
                 dtype, shape = x.buffer.tile.dtype, {a.name: a.size for a in x.buffer.order}
+                if packing := x.buffer.packing:
+                    dtype = packing.unit.types[0]
+                    shape = {"piece": packing.pieces} | shape if packing.pieces > 1 else shape
                 yield Placed(kernel.name, x.name, dtype.name, shape, x.offset_bytes, x.size_bytes)
 
     def code(self, lowering: Lowering, entry: str) -> bytes:

@@ -1,14 +1,17 @@
-"""Processors: their vectors, their register block and their scratch memory."""
+"""Processors: their vectors, register block, matrix instructions and their scratch memory."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import ClassVar
 
 import llvmlite.binding as llvm
 
 from attnc.backends.guards import exclusive
+from attnc.backends.targets.cpu_units import Unit, units_of
 from attnc.ir.dtypes import DType
 
 CACHE_LINE_BYTES = 64
@@ -28,6 +31,7 @@ class Cpu:
     block_vectors: int
     cache_bytes: int = 512 << 10  # what one core can expect to have to itself
     memory_limit_bytes: int = 4 << 20
+    matrices: tuple[Unit, ...] = ()
 
     # What is asked of a target of any kind. `Gpu` explains these.
     vendor: ClassVar[str] = "cpu"
@@ -58,40 +62,70 @@ class Cpu:
         return self.architecture == "aarch64" or "f16c" in self.features
 
 
-def _cpu(name: str, triple: str, model: str, features: frozenset[str]) -> Cpu:
+def _cpu(
+    name: str, triple: str, model: str, features: frozenset[str], cache_bytes: int | None
+) -> Cpu:
     # A block leaves room for one row of one operand and a broadcast of the other.
+    cpu = Cpu(name, triple, model, features, 16, 16, 4, 2, matrices=units_of(model, features))
+    cpu = replace(cpu, cache_bytes=cache_bytes or cpu.cache_bytes)
     if "avx512bw" in features:
-        return Cpu(name, triple, model, features, 64, 32, 8, 2, cache_bytes=1 << 20)
+        return replace(cpu, vector_bytes=64, registers=32, block_rows=8)
     if "avx2" in features:
-        return Cpu(name, triple, model, features, 32, 16, 6, 2)
-    if triple.startswith(("aarch64", "arm64")):
-        return Cpu(name, triple, model, features, 16, 32, 6, 4)
-    return Cpu(name, triple, model, features, 16, 16, 4, 2)
+        return replace(cpu, vector_bytes=32, block_rows=6)
+    if cpu.architecture == "aarch64":
+        return replace(cpu, registers=32, block_rows=6, block_vectors=4)
+    return cpu
 
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_ICE_LAKE = _V4 | {"avx512vbmi", "avx512vbmi2", "avx512vnni", "avx512bitalg", "avx512ifma", "gfni"}
+_AMX = _ICE_LAKE | {"avx512bf16", "avx512fp16", "amx-tile", "amx-bf16"}
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 PORTABLE = {
-    "x86-64-v3": _cpu("x86-64-v3", "x86_64-unknown-linux-gnu", "x86-64-v3", _V3),
-    "x86-64-v4": _cpu("x86-64-v4", "x86_64-unknown-linux-gnu", "x86-64-v4", _V4),
-    "aarch64": _cpu("aarch64", "aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+    name: _cpu(name, triple, "generic" if name == "aarch64" else name, features, cache_kib << 10)
+    for name, triple, cache_kib, features in (
+        ("x86-64-v3", _X86, 512, _V3),
+        ("x86-64-v4", _X86, 1024, _V4),
+        ("znver4", _X86, 1024, _ICE_LAKE | {"avx512bf16", "sse4a"}),
+        ("sapphirerapids", _X86, 2048, _AMX),
+        ("graniterapids", _X86, 2048, _AMX | {"amx-fp16"}),
+        ("aarch64", _ARM, 512, frozenset({"neon"})),
+        ("neoverse-v1", _ARM, 1024, frozenset({"neon", "bf16"})),
+    )
 }
 
 
 @cache
 @exclusive
 def host() -> Cpu:
-    triple = llvm.get_process_triple()
+    triple, model = llvm.get_process_triple(), llvm.get_host_cpu_name()
     try:
         features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     except RuntimeError:  # LLVM cannot list them on every system
         features = frozenset()
     if triple.startswith(("aarch64", "arm64")):
-        features |= {"neon"}
-    return _cpu("host", triple, llvm.get_host_cpu_name(), features)
+        features |= {"neon", "bf16"} if units_of(model, features) else {"neon"}
+    return _cpu("host", triple, model, features, _second_level_bytes())
+
+
+def _second_level_bytes() -> int | None:
+    """Where Linux tells it. A cache that more than two threads share is divided among them."""
+    for cache_folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            level, size, sharers = (
+                (cache_folder / name).read_text().strip()
+                for name in ("level", "size", "shared_cpu_map")
+            )
+            if level == "2":
+                threads = int(sharers.replace(",", ""), 16).bit_count()
+                return (int(size.removesuffix("K")) << 10) // max(1, threads // 2)
+    return None
 
 
 @cache
 def scalar() -> Cpu:
     """The host, one lane wide."""
-    return replace(host(), name="scalar", vector_bytes=0, block_rows=4, block_vectors=1)
+    return replace(
+        host(), name="scalar", vector_bytes=0, block_rows=4, block_vectors=1, matrices=()
+    )

@@ -10,9 +10,11 @@ import re
 from collections.abc import Iterator
 
 from attnc.backends import abi
+from attnc.backends.targets.cpu_units import needs_tiles
 from attnc.calls.call import Call
 from attnc.calls.description import Description
 from attnc.compiler.compile import Compiled
+from attnc.runtime import tile_registers
 
 _LONGEST_NAME = 60
 _OPTIONAL = {
@@ -63,6 +65,7 @@ static inline size_t {symbol}_scratch_bytes(const {symbol}_call *call, int threa
   return 64 + (size_t)threads * {arena_bytes} + (size_t){symbol}_workspace(&planned);
 }}
 
+{permission}\
 /* Call this before each run. Then let each thread call {symbol}_work with its own number. */
 static inline void {symbol}_begin({symbol}_call *call, void *scratch, int threads) {{
   const int64_t arenas = (int64_t)(((uintptr_t)scratch + 63) & ~(uintptr_t)63);
@@ -70,7 +73,7 @@ static inline void {symbol}_begin({symbol}_call *call, void *scratch, int thread
   call->header[{abi.RELAX}] = call->header[{abi.STOP}] = 0;
   call->header[{abi.ARENAS}] = arenas;
   call->header[{abi.ARENA_STRIDE}] = {arena_bytes};
-  call->header[{abi.WORKSPACE}] = arenas + (int64_t)threads * {arena_bytes};{call_threads}
+  call->header[{abi.WORKSPACE}] = arenas + (int64_t)threads * {arena_bytes};{more}
 }}
 
 /* Returns when the whole result is written, however few of the threads have come. */
@@ -90,6 +93,21 @@ static inline void {symbol}_run({symbol}_call *call, void *scratch) {{
 
 #endif
 """
+_PERMISSION = """\
+/* The kernel uses AMX, which Linux gives to a process that asks. Unless this returns 0, running
+   the kernel raises SIGILL. {symbol}_begin asks too. */
+static inline long {symbol}_ask_for_amx(void) {{
+  long result = 0;
+#ifdef __linux__
+  __asm__ volatile("syscall" : "=a"(result)
+                   : "a"({tiles.ARCH_PRCTL}L), "D"({tiles.REQUEST_PERMISSION}L),
+                     "S"({tiles.TILE_DATA}L)
+                   : "rcx", "r11", "memory");
+#endif
+  return result;
+}}
+
+"""
 
 
 def identifier(name: str) -> str:
@@ -106,7 +124,9 @@ def c_header(described: Description, compiled: Compiled) -> str:
         "\n   This is the attention op alone. Its function also reshapes, converts or supplies some"
         "\n   of these arrays, as `function` in manifest.json records."
     )
+    asks = needs_tiles(compiled.report)
     return _TEMPLATE.format(
+        permission=_PERMISSION.format(symbol=compiled.entry, tiles=tile_registers) * asks,
         abi=abi,
         symbol=compiled.entry,
         guard=f"{compiled.entry}_H",
@@ -119,7 +139,8 @@ def c_header(described: Description, compiled: Compiled) -> str:
         assignments="\n".join(f"  {x};" for x in _assignments(call, signature, parameters)),
         arena_bytes=-(-compiled.report["memory_bytes"] // 64) * 64,
         planned_threads="\n  planned.threads = threads;" * has_threads,
-        call_threads="\n  call->threads = threads;" * has_threads,
+        more="\n  call->threads = threads;" * has_threads
+        + f"\n  {compiled.entry}_ask_for_amx();" * asks,
     )
 
 

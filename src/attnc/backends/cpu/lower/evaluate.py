@@ -14,7 +14,7 @@ from attnc.backends.elementary import EXPANSIONS
 from attnc.backends.targets.cpu import Cpu
 from attnc.ir import lane_ops, ops
 from attnc.ir.builder import current
-from attnc.ir.dtypes import BOOL, I32, INDEX, DType
+from attnc.ir.dtypes import BOOL, F32, I32, INDEX, DType
 from attnc.ir.lane_ops import ARENA, WORKSPACE, shuffle, splat
 from attnc.ir.nodes import Axes, Axis, Op, Operand, Tensor, Value, lane_axes
 
@@ -32,6 +32,21 @@ class Context:
 
     def extent(self, axis: Axis) -> Value:
         return ops.const(axis.size) if axis.extent is None else self.scalars[axis.extent]
+
+    def offset(
+        self, buffer: Buffer, place: Place, piece: Operand = 0, spread: Axis | None = None
+    ) -> Value:
+        """In the arena: of the first lane, or of every lane if they are `spread` along an axis."""
+        slot = self.slots[buffer]
+        piece_bytes = slot.size_bytes // buffer.packing.pieces if buffer.packing else 0
+        terms = [ops.const(slot.offset_bytes) + ops.const(piece) * piece_bytes]
+        for axis, stride in slot.strides_bytes.items():
+            index = _indices(place[axis]) if axis is spread else place[axis].index
+            if slot.panel and axis is buffer.lane:
+                terms.append(index // slot.panel.lanes * slot.panel.stride_bytes)
+                index %= slot.panel.lanes
+            terms.append(index * stride)
+        return _sum_outermost_first(terms)
 
     def address(self, tensor: Tensor, indices: Sequence[Value]) -> tuple[Tensor, Value]:
         if tensor in self.workspaces:
@@ -82,13 +97,17 @@ class Evaluator:
             self._known[key] = self._compute(tile, place)
         return self._known[key]
 
+    def widened(self, tile: Value, place: Place) -> Value:
+        dtype = F32 if tile.dtype.is_storage_only else tile.dtype
+        return convert(self.at(tile, place), tile.dtype, dtype, self._context.target)
+
     def emit(self, sink: Sink, place: Place, value: Value) -> None:
         """Write `value`, which is the sink's tile at `place`."""
         axes = sink.into.tile.axes if sink.into else sink.value.axes
         _, at = _vector_axis(axes, place)
         value = splat(value.to(in_memory(value.dtype)), at.width)
         if sink.into:
-            lane_ops.write(ARENA, self._buffer_offset(sink.into, place), value)
+            lane_ops.write(ARENA, self._context.offset(sink.into, place), value)
         else:
             assert sink.op is not None
             self._store(sink.op, place, value)
@@ -100,6 +119,10 @@ class Evaluator:
         assert op is not None
         match op.name:
             case "const":
+                if tile.dtype.is_storage_only:
+                    return convert(
+                        ops.const(tile.constant, F32), F32, tile.dtype, self._context.target
+                    )
                 return ops.const(tile.constant, tile.dtype)
             case "param":
                 return current().scalar(op.attrs["name"], tile.dtype)
@@ -123,24 +146,13 @@ class Evaluator:
                 return EXPANSIONS[name](*operands)
         return current().apply(op.name, *operands)
 
-    def _buffer_offset(self, buffer: Buffer, place: Place, spread: Axis | None = None) -> Value:
-        slot = self._context.slots[buffer]
-        terms = [ops.const(slot.offset_bytes)]
-        for axis, stride in slot.strides_bytes.items():
-            index = _indices(place[axis]) if axis is spread else place[axis].index
-            if slot.panel and axis is buffer.lane:
-                terms.append(index // slot.panel.lanes * slot.panel.stride_bytes)
-                index %= slot.panel.lanes
-            terms.append(index * stride)
-        return _sum_outermost_first(terms)
-
     def _read_back(self, buffer: Buffer, place: Place) -> Value:
         axis, at = _vector_axis(buffer.tile.axes, place)
-        stored = in_memory(buffer.tile.dtype)
+        stored, offset = in_memory(buffer.tile.dtype), self._context.offset
         if axis is None or axis is buffer.lane:
-            value = lane_ops.read(ARENA, self._buffer_offset(buffer, place), stored, at.width)
+            value = lane_ops.read(ARENA, offset(buffer, place), stored, at.width)
         else:
-            value = lane_ops.gather(ARENA, self._buffer_offset(buffer, place, axis), stored)
+            value = lane_ops.gather(ARENA, offset(buffer, place, spread=axis), stored)
         return _from_memory(value, buffer.tile.dtype)
 
     def address(self, op: Op, indices: Sequence[Value], place: Place) -> tuple[Tensor, Value]:

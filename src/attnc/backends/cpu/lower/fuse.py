@@ -2,7 +2,7 @@
 
 A tile is stored if it feeds a contraction, is carried round a loop or out of a branch, or would
 otherwise be computed more than once: by two consumers, in a deeper loop, or again for each
-position of an axis that it lacks.
+position of an axis that it lacks. What feeds a matrix unit is packed instead, where it is defined.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from attnc.backends.access import is_free, source_load
-from attnc.backends.cpu.lower.products import Product, choose_product
+from attnc.backends.cpu.lower.products import Product, choose_product, on_unit
 from attnc.backends.targets.cpu import Cpu
+from attnc.backends.targets.cpu_units import Unit
 from attnc.ir.nodes import Axis, Block, Op, Value
 from attnc.ir.verify import COMPOSITE, ELEMENTWISE
 
@@ -26,6 +27,7 @@ class Fusion:
     stored: set[Value] = field(default_factory=set)
     products: dict[Value, Product] = field(default_factory=dict)  # by the value that each ends in
     wanted_lane: dict[Value, Axis] = field(default_factory=dict)
+    packed_for: dict[Value, list[Product]] = field(default_factory=dict)
 
     def parts(self, root: Value) -> Iterator[Value]:
         """The tiles that go into computing `root`, down to stored ones and contractions."""
@@ -43,8 +45,8 @@ class Fusion:
         return iter([value]) if value in self.stored else self.parts(value)
 
 
-def fuse(body: Block, target: Cpu) -> Fusion:
-    fuser = _Fuser(target)
+def fuse(body: Block, target: Cpu, unit: Unit | None) -> Fusion:
+    fuser = _Fuser(target, unit)
     fuser.count_loops(body, 0)
     for op in reversed(list(body.walk())):
         fuser.visit(op)
@@ -54,9 +56,9 @@ def fuse(body: Block, target: Cpu) -> Fusion:
 class _Fuser:
     """Visits consumers before producers, so each value's uses are known when it is decided."""
 
-    def __init__(self, target: Cpu) -> None:
+    def __init__(self, target: Cpu, unit: Unit | None) -> None:
         self.fusion = Fusion()
-        self._target = target
+        self._target, self._unit = target, unit
         self._loops: dict[Op | None, int] = {}
         self._consumers: dict[Value, set[Hashable]] = defaultdict(set)
         self._needed: set[Value] = set()
@@ -74,6 +76,9 @@ class _Fuser:
     def visit(self, op: Op) -> None:
         consumers: set[Hashable] = {op}
         if op.name == "contract":
+            if self._unit and (product := on_unit(op, self._target, self._unit)):
+                self._pack(product)
+                return
             self._contract(op)
         elif op.name == "reduce":
             consumers = {(op.attrs["over"], op.results[0].depth)}  # these share one loop nest
@@ -87,7 +92,7 @@ class _Fuser:
             self._needed.update(x for x in op.operands if x.axes != result.axes)
             if self._must_store(result):
                 self._store(result)
-            else:
+            elif result not in self.fusion.packed_for:
                 consumers = self._consumers[result]
         else:
             self._needed.update(x for x in op.operands if x.axes != op.operands[0].axes)
@@ -121,8 +126,17 @@ class _Fuser:
                 self._needed.add(operand)
                 if (lane := product.wanted_lane(operand)) is not None:
                     self.fusion.wanted_lane[operand] = lane
-        end = self._epilogue(op.results[0], product)
-        end = op.results[0] if end is None else end
+        self._end(product)
+
+    def _pack(self, product: Product) -> None:
+        for operand in product.op.operands:
+            self.fusion.packed_for.setdefault(operand, []).append(product)
+            self._consumers[operand].add((product.over, operand.depth))  # as a reduction's nest
+        self._end(product)
+
+    def _end(self, product: Product) -> None:
+        end = self._epilogue(product.op.results[0], product)
+        end = product.op.results[0] if end is None else end
         self.fusion.products[end] = product
         self._store(end)
 

@@ -32,7 +32,7 @@ def _steps(printer: Printer, steps: Sequence[Step], indent: str) -> Iterator[str
 def _loops(nest: Nest) -> str:
     text = f"{list(nest.axes)} {nest.width} lanes of {nest.lane}"
     if product := nest.product:
-        form = "dot" if product.dot else "outer"
+        form = product.packing.unit if product.packing else "dot" if product.dot else "outer"
         text += f", {form} product over {product.over} in blocks of {product.block_rows} rows"
     return text + (f", turned to {nest.turned}" if nest.turned else "")
 
@@ -43,5 +43,7 @@ def _sink(printer: Printer, sink: Sink) -> str:
         return f"{sink.op.attrs['tensor']} = {value}"
     if sink.op:
         return f"{printer.names(sink.op.results)} = {sink.op.attrs['how']}({value})"
+    if sink.into and sink.into.packing:
+        return f"{value} packed along {sink.into.packing.over}"
     is_copy = sink.into and sink.into.tile is not sink.value
     return f"{printer.name(sink.into.tile)} = {value}" if sink.into and is_copy else value

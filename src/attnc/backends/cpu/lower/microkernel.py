@@ -1,4 +1,4 @@
-"""Contractions as register blocks, in the two forms that `products.py` describes."""
+"""Contractions as register blocks, in the first two forms that `products.py` describes."""
 
 from __future__ import annotations
 
@@ -62,7 +62,8 @@ class MicroKernel:
 
         def absorb(at: At, totals: Sequence[Value]) -> Sequence[Value]:
             values = self._block({**place, rows: at})
-            return [_fold(sink, at, values, x) for sink, x in zip(reductions, totals, strict=True)]
+            pairs = zip(reductions, totals, strict=True)
+            return [self._fold(sink, at.rows(), values, total) for sink, total in pairs]
 
         empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
         extent = self._context.extent(rows)
@@ -83,10 +84,13 @@ class MicroKernel:
         for tile in self._reused:
             self._fetch_for_block(tile, place)
         rows = _one_by_one(place, product.rows)
-        sums = self._dot(rows) if product.dot else self._outer(rows)
+        return self._write(rows, self._dot(rows) if product.dot else self._outer(rows))
+
+    def _write(self, rows: Sequence[Place], sums: Sequence[Value]) -> list[Value]:
+        """The first sink, from the sums."""
         evaluator, sink, values = self._evaluator(), self._nest.sinks[0], []
         for row, total in zip(rows, sums, strict=True):
-            evaluator.assume(product.op.results[0], row, total)
+            evaluator.assume(self._product.op.results[0], row, total)
             value = evaluator.at(sink.value, row)
             if sink.into:
                 evaluator.emit(sink, row, value)
@@ -124,7 +128,8 @@ class MicroKernel:
                 self._prefetch(places[0], at, at.unrolled)
             for place, total in zip(places, sums, strict=True):
                 here = {**place, product.over: at}
-                a, b, *conditions = (evaluator.at(x, here) for x in product.op.operands)
+                a, b = (evaluator.widened(x, here) for x in product.op.operands[:2])
+                conditions = [evaluator.at(x, here) for x in product.op.operands[2:]]
                 grown = ops.fma(a, b, total)
                 if at.count is not None:
                     conditions.append(existing_lanes(at))
@@ -175,14 +180,14 @@ class MicroKernel:
         sums = self._sums(places, ops.const(0), self._context.extent(product.over))
         return sum_each(sums, product.block_lanes)
 
-
-def _fold(sink: Sink, at: At, values: Sequence[Value], total: Value) -> Value:
-    """Reduce the rows that exist into `total`."""
-    for row, value in zip(at.rows(), values, strict=True):
-        if row.safe is not None:
-            value = ops.where(row.safe.eq(row.index), value, sink.identity())
-        total = sink.combine(total, value)
-    return total
+    @staticmethod
+    def _fold(sink: Sink, rows: Sequence[At], values: Sequence[Value], total: Value) -> Value:
+        """Reduce the rows that exist into `total`."""
+        for row, value in zip(rows, values, strict=True):
+            if row.safe is not None:
+                value = ops.where(row.safe.eq(row.index), value, sink.identity())
+            total = sink.combine(total, value)
+        return total
 
 
 def _unroll(product: Product, *, streams: bool) -> int:

@@ -11,13 +11,14 @@ from attnc.backends.cpu.lower.permute import fold_lanes, transpose
 from attnc.backends.cpu.lower.positions import At, Place, visit, walk
 from attnc.backends.cpu.lower.steps import Nest
 from attnc.ir import ops
-from attnc.ir.lane_ops import splat
+from attnc.ir.dtypes import U16, U32
+from attnc.ir.lane_ops import regroup, splat
 from attnc.ir.nodes import Axis, Value
 
 
 def emit_nest(context: Context, nest: Nest) -> None:
     def step(axis: Axis) -> tuple[Axis, Value, int, bool]:
-        width = nest.width if axis in (nest.lane, nest.turned) else 1
+        width = nest.width if axis is nest.lane else nest.height if axis is nest.turned else 1
         return axis, context.extent(axis), width, False
 
     axes = [axis for axis in nest.axes if axis is not nest.reduced]
@@ -72,7 +73,13 @@ def _turn(context: Context, nest: Nest, place: Place) -> None:
     evaluator = Evaluator(context, nest.sources)
     rows = [evaluator.at(sink.value, {**place, turned: at}) for at in place[turned].rows()]
     rows = [splat(row.to(in_memory(row.dtype)), nest.width) for row in rows]
-    columns = transpose(rows + rows[-1:] * (nest.width - len(rows)))
+    rows += rows[-1:] * (nest.height - len(rows))
+    if nest.height > nest.width:
+        halves = [row.bits_as(U16).to(U32) for row in rows]
+        words = [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
+        columns = [regroup(column, rows[0].dtype) for column in transpose(words)]
+    else:
+        columns = transpose(rows)
     for at, column in zip(place[lane].rows(), columns, strict=False):
         writer = Evaluator(context, nest.sources)
         write = functools.partial(writer.emit, sink, {**place, lane: at}, column)

@@ -48,6 +48,14 @@ def sum_each(vectors: Sequence[Value], group: int) -> list[Value]:
     return [shuffle(sums[i], sums[i], range(lane, lane + group)) for i, lane in starts]
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """A power of two of them, end to end."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    return vectors[0]
+
+
 def fold_lanes(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while (half := vector.lanes // 2) > 0:
         low, high = range(half), range(half, 2 * half)

@@ -6,6 +6,7 @@ edges of loops and branches by explicit copies; `plan` makes most of those vanis
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from attnc.backends.access import contiguous_axis, indices_of, lookahead, source_load, upcoming_of
@@ -14,31 +15,36 @@ from attnc.backends.cpu.lower.orient import Orientation
 from attnc.backends.cpu.lower.products import Product
 from attnc.backends.cpu.lower.steps import Access, Buffer, Control, Nest, Sink, Step
 from attnc.backends.targets.cpu import Cpu
+from attnc.backends.targets.cpu_units import Unit
 from attnc.ir import ops
 from attnc.ir.builder import building
 from attnc.ir.counts import log2
 from attnc.ir.dtypes import F32
 from attnc.ir.nodes import Axis, Block, Op, Value, union
 
-_WIDEST_TURN = 8  # a square of this side is transposed in registers
+_WIDEST_TURN = 16  # a square of this side is transposed in registers
 _WIDEST_NEST = 32
 
 
-def place(body: Block, target: Cpu) -> list[Step]:
-    return _Placer(body, target).block(body, ())
+def place(body: Block, target: Cpu, unit: Unit | None) -> list[Step]:
+    return _Placer(body, target, unit).block(body, ())
 
 
 class _Placer:
-    def __init__(self, body: Block, target: Cpu) -> None:
+    def __init__(self, body: Block, target: Cpu, unit: Unit | None) -> None:
         self._target = target
-        self._fusion = fuse(body, target)
+        self._fusion = fuse(body, target, unit)
         self._orientation = Orientation(body, self._fusion)
         self._buffers: dict[Value, Buffer] = {}
+        self._packed: dict[Product, dict[Value, Buffer]] = defaultdict(dict)
 
     def block(self, block: Block, results: Sequence[Value]) -> list[Step]:
         steps: list[Step] = []
         for op in block.ops:
             self._operation(op, steps)
+            for value in op.results:
+                for product in self._fusion.packed_for.get(value, ()):
+                    self._packed[product][value] = self._pack(value, product, steps)
         self._copy(block.yields, results, steps)
         return steps
 
@@ -82,20 +88,43 @@ class _Placer:
 
     def _copy(self, values: Sequence[Value], into: Sequence[Value], steps: list[Step]) -> None:
         for value, result in zip(values, into, strict=True):
-            if buffer := self._buffers.get(result):
+            is_read = not (value.op and value.op.attrs.get("unread"))
+            if is_read and (buffer := self._buffers.get(result)):
                 lane = self._orientation.used_along(value, buffer.lane)
                 parts = self._fusion.reads(value)
                 self._nest(Sink(value, buffer), parts, lane, buffer.lane, steps)
 
+    def _pack(self, value: Value, product: Product, steps: list[Step]) -> Buffer:
+        """Words are made along the axis that `value` comes in, and then turned if need be."""
+        lane, packing = self._orientation.used_along(value), product.packing
+        assert packing is not None
+        buffer = Buffer(value, lane, packing)
+        self._nest(Sink(value, buffer), self._fusion.reads(value), lane, lane, steps)
+        if (wanted := product.wanted_lane(value) or lane) is lane:
+            return buffer
+        turned = Buffer(value, wanted, packing)
+        side = self._target.lanes(packing.unit.word)
+        width, height = (
+            side * (packing.unit.group if x is packing.over else 1) for x in (lane, wanted)
+        )
+        nest = Nest(value.axes, lane, width, [Sink(value, turned)], {value: buffer})
+        nest.turned, nest.height = wanted, height
+        steps.append(nest)
+        return turned
+
     def _product(self, end: Value, product: Product, steps: list[Step]) -> None:
         loads = filter(None, map(lookahead, product.op.operands))
-        used = [*product.op.operands, *(x for load in loads for x in upcoming_of(load) if x.axes)]
+        used = [x for x in product.op.operands if not product.packing]
+        used += [x for load in loads for x in upcoming_of(load) if x.axes]
         inputs = [part for x in used for part in self._fusion.reads(x)]
-        factors = self._sources(inputs, None)
+        factors = self._sources(inputs, None) | self._packed[product]
         epilogue = self._sources(self._fusion.parts(end), end)
         sink = Sink(end, self._allocate(end))
         nest = Nest(end.axes, product.lane, product.block_lanes, [sink], factors | epilogue)
         nest.product = product
+        if product.packing and product.packing.unit.has_tiles:
+            axes = Axis("row", product.block_rows), Axis("lane", product.block_lanes)
+            nest.landing = Buffer(Value(end.dtype, axes, end.depth).named("sums"), axes[1])
         nest.pointwise = _pointwise(epilogue, end) - set(factors.values())
         for load in (source_load(x) for x in product.op.operands if x in product.direct):
             assert load is not None
@@ -138,8 +167,15 @@ class _Placer:
         if written_along is not lane:
             lanes = self._target.lanes(max(F32, sink.value.dtype, key=lambda t: t.size_bytes))
             nest.turned, nest.width = written_along, min(lanes, _WIDEST_TURN)
+            # Halves are turned in pairs, as whole words.
+            nest.height = nest.width * (2 if sink.value.dtype.size_bytes == 2 and lanes > 1 else 1)
         else:
             nest.pointwise = _pointwise(sources, sink.value)
+        for packing in nest.packings:  # a step makes whole vectors of words
+            words = self._target.lanes(packing.unit.word)
+            nest.width = max(
+                nest.width, words * (packing.unit.group if lane is packing.over else 1)
+            )
         if sink.op and sink.op.name == "reduce":
             nest.reduced = sink.op.attrs["over"]
         if not (steps and isinstance(steps[-1], Nest) and _merge(steps[-1], nest)):
@@ -175,9 +211,12 @@ def _merge(first: Nest, second: Nest) -> bool:
         return False
     if first.reduced and second.reduced and first.reduced is not second.reduced:
         return False
+    packs = first.packings or second.packings
+    if packs and first.lane in (first.reduced, second.reduced):
+        return False
     (sink,) = second.sinks
     stores = any(each.op and each.op.name == "store" for each in first.sinks)
-    in_registers = {each.value for each in first.sinks if each.into and not each.op}
+    in_registers = {x.value for x in first.sinks if x.into and not (x.op or x.into.packing)}
     sources = {tile: buffer for tile, buffer in second.sources.items() if tile not in in_registers}
     # A scalar that `first` reduces to is not among the sources, so never merge after one.
     to_scalar = any(each.into is None for each in first.sinks)

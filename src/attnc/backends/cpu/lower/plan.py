@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from attnc.backends.arena import pack
+from attnc.backends.cpu.lower.products import Packing
 from attnc.backends.cpu.lower.steps import Buffer, Control, Nest, Step, nests_in
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES
 from attnc.ir.counts import round_up
@@ -95,17 +96,24 @@ class _Liveness:
         for sink in nest.sinks:
             if sink.into is None:
                 continue
-            spare = nest.pointwise - live if sink.op is None else set()
+            spare = nest.pointwise - live if sink.op is None and not sink.into.packing else set()
             spare |= {nest.copied} if nest.copied else set()
             for other in (live | nest.writes | set(nest.sources.values())) - {sink.into}:
                 table = self.touches if other in spare - nest.writes else self.clashes
                 table[sink.into].add(other)
                 table[other].add(sink.into)
+        if nest.landing:
+            for other in (live | nest.writes | set(nest.sources.values())) - {nest.landing}:
+                self.clashes[nest.landing].add(other)
+                self.clashes[other].add(nest.landing)
 
 
 def _coalesce(nests: list[Nest], liveness: _Liveness) -> dict[Buffer, tuple[Buffer, ...]]:
     groups: dict[Buffer, tuple[Buffer, ...]] = {
-        sink.into: (sink.into,) for nest in nests for sink in nest.sinks if sink.into
+        buffer: (buffer,)
+        for nest in nests
+        for buffer in (*(sink.into for sink in nest.sinks), nest.landing)
+        if buffer
     }
     copies = [(nest.copied, nest.sinks[0].into) for nest in nests if nest.copied]
     overwrites = [
@@ -118,7 +126,7 @@ def _coalesce(nests: list[Nest], liveness: _Liveness) -> dict[Buffer, tuple[Buff
     for a, b in copies + overwrites:
         if b is None or groups[a] is groups[b]:
             continue
-        alike = (a.tile.dtype, a.order) == (b.tile.dtype, b.order)
+        alike = (a.tile.dtype, a.order, a.packing) == (b.tile.dtype, b.order, b.packing)
         if alike and all(liveness.clashes[x].isdisjoint(groups[b]) for x in groups[a]):
             joined = groups[a] + groups[b]
             groups |= dict.fromkeys(joined, joined)
@@ -129,10 +137,11 @@ def _room(nests: list[Nest]) -> dict[Axis, int]:
     """Positions to allow for along each axis, so that no step at an edge needs a mask."""
     room: dict[Axis, int] = {}
     for nest in nests:
-        steps = [(nest.lane, nest.width), (nest.turned, nest.width)]
+        steps = [(nest.lane, nest.width), (nest.turned, nest.height)]
         if product := nest.product:
             steps.append((product.rows, product.block_rows))
             steps.append((product.over, product.vector_lanes if product.dot else 1))
+        steps += [(packing.over, packing.unit.k) for packing in nest.packings]
         for axis, step in steps:
             if axis is not None:
                 room[axis] = max(room.get(axis, 0), round_up(axis.size, step))
@@ -145,11 +154,32 @@ def _widest_steps(nests: list[Nest]) -> dict[Buffer, int]:
     for nest in nests:
         for buffer in (*nest.writes, *nest.sources.values()):
             dot_lanes = nest.product.vector_lanes if nest.product else 1
-            widest[buffer] = max(widest[buffer], nest.width, dot_lanes)
+            lanes = nest.height if buffer.lane is nest.turned else nest.width
+            widest[buffer] = max(widest[buffer], lanes, dot_lanes)
     return widest
 
 
+def _packed_shape(buffer: Buffer, packing: Packing, room: dict[Axis, int], step: int) -> _Shape:
+    """Along `over` a stride is a word's, shared out among its elements."""
+    (other, lane), (unit, over, pieces) = buffer.order, packing
+    element_bytes = unit.word.size_bytes // (unit.group if lane is over else 1)
+    if lane is over:  # a tile register then loads one stretch
+        width = max(step, unit.k) if unit.has_tiles else None
+    else:
+        width = step if lane.across_lanes else None
+    row_bytes = element_bytes * (width or room[lane])
+    if not width and row_bytes % (2 * CACHE_LINE_BYTES) == 0:
+        row_bytes += CACHE_LINE_BYTES
+    strides = {lane: element_bytes, other: row_bytes // (unit.group if other is over else 1)}
+    size_bytes = round_up(strides[other] * room.get(other, other.size), CACHE_LINE_BYTES)
+    if not width:
+        return _Shape(size_bytes * pieces, strides)
+    return _Shape(size_bytes * -(-room[lane] // width) * pieces, strides, Panel(width, size_bytes))
+
+
 def _shape(buffer: Buffer, room: dict[Axis, int], step: int) -> _Shape:
+    if buffer.packing:
+        return _packed_shape(buffer, buffer.packing, room, step)
     strides: dict[Axis, int] = {}
     size_bytes = buffer.tile.dtype.size_bytes
     if buffer.lane.across_lanes and len(buffer.order) == 2:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from attnc.backends.cpu.lower.products import Product
+from attnc.backends.cpu.lower.products import Packing, Product
 from attnc.ir import ops
 from attnc.ir.builder import current
 from attnc.ir.nodes import Axes, Axis, Op, Tensor, Value
@@ -18,6 +18,7 @@ class Buffer:
 
     tile: Value
     lane: Axis  # the contiguous axis
+    packing: Packing | None = None
 
     @property
     def order(self) -> Axes:
@@ -66,20 +67,27 @@ class Nest:
     sources: dict[Value, Buffer]  # the tiles that it reads back instead of computing
     reduced: Axis | None = None
     turned: Axis | None = None  # results are transposed, to be written along this axis
+    height: int = 1  # the positions of `turned` that it takes at a time
     product: Product | None = None  # computed first, in register blocks
     # Sources that are read only at the position being written, so a result may overwrite them.
     pointwise: set[Buffer] = field(default_factory=set)
     offsets: dict[Access, Value] = field(default_factory=dict)
+    landing: Buffer | None = None  # where a block of sums goes on its way from tiles to vectors
 
     @property
     def writes(self) -> set[Buffer]:
-        return {sink.into for sink in self.sinks if sink.into}
+        return set(filter(None, [self.landing, *(sink.into for sink in self.sinks)]))
+
+    @property
+    def packings(self) -> list[Packing]:
+        return [x.into.packing for x in self.sinks if x.into and x.into.packing]
 
     @property
     def copied(self) -> Buffer | None:
         """The source, if this nest does nothing but copy it."""
         sink, *others = self.sinks
-        return None if others or sink.op or self.turned else self.sources.get(sink.value)
+        does_more = others or sink.op or self.turned or self.packings
+        return None if does_more else self.sources.get(sink.value)
 
 
 @dataclass(frozen=True, eq=False)

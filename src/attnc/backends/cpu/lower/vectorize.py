@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from attnc.backends.cpu.lower.evaluate import Context, Evaluator
 from attnc.backends.cpu.lower.microkernel import MicroKernel
 from attnc.backends.cpu.lower.nests import emit_nest
+from attnc.backends.cpu.lower.packing import emit_packing
 from attnc.backends.cpu.lower.plan import Plan
 from attnc.backends.cpu.lower.steps import Control, Nest, Sink, Step
+from attnc.backends.cpu.lower.units import unit_kernel
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES, Cpu
 from attnc.ir import lane_ops, ops
 from attnc.ir.builder import building
@@ -72,7 +74,9 @@ def _scalar(context: Context, op: Op) -> None:
 def _nest(context: Context, nest: Nest) -> None:
     source, into = nest.copied, nest.sinks[0].into
     if nest.product:
-        MicroKernel(context, nest).emit()
+        (unit_kernel if nest.product.packing else MicroKernel)(context, nest).emit()
+    elif nest.packings:
+        emit_packing(context, nest)
     elif not (source and into and context.slots[source] is context.slots[into]):
         emit_nest(context, nest)
 

@@ -1,0 +1,53 @@
+"""Whether a CPU kernel multiplies on a matrix unit, and what that saves."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from attnc.backends.targets.cpu import Cpu
+from attnc.backends.targets.cpu_units import Unit
+from attnc.backends.targets.matrix import common_type
+from attnc.ir.counts import round_up
+from attnc.ir.dtypes import DType
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Tiling
+
+_MOST_SPEED = 8  # loading its operands held AMX to this, measured at head_dim 512
+
+
+def _speed(unit: Unit, dtype: DType) -> float:
+    products = unit.pieces(dtype) ** 2
+    return min(unit.speed, _MOST_SPEED) / products if products else 0
+
+
+def _fastest(dtype: DType | None, target: Cpu) -> Unit | None:
+    gaining = [unit for unit in target.matrices if dtype and _speed(unit, dtype) > 1.5]
+    return next(iter(gaining), None)
+
+
+def _factor_type(op: AttentionOp) -> DType | None:
+    names = ("q", "k", "v", "d_out")
+    return common_type(op.operands[name].dtype for name in names if name in op.operands)
+
+
+def unit_for(op: AttentionOp, target: Cpu) -> Unit | None:
+    return _fastest(_factor_type(op), target)
+
+
+def unit_of(tiling: Tiling, target: Cpu) -> Unit | None:
+    return _fastest(tiling.factor_type, target)
+
+
+def packed(op: AttentionOp, tiling: Tiling, unit: Unit) -> Tiling:
+    """`tiling` with its products on `unit`. Packing an operand takes the place of staging it."""
+    extra_rows = 64 if unit.has_tiles else 16
+    narrow = replace(tiling, factor_type=_factor_type(op), term_group=unit.k)
+    return replace(narrow, stage_keys=False, extra_rows=extra_rows)
+
+
+def product_cost(tiling: Tiling, target: Cpu, rows: int, terms: int) -> float:
+    """Of one multiply-add in a product with so many rows and terms. Without a unit it is 1."""
+    if not (unit := unit_of(tiling, target)) or not tiling.factor_type:
+        return 1
+    padding = round_up(rows, unit.m) / rows * round_up(terms, unit.k) / terms
+    return padding / _speed(unit, tiling.factor_type)

@@ -1,0 +1,19 @@
+"""Linux kills a process that touches AMX's registers without having asked for them."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from functools import cache
+
+ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18
+
+
+@cache
+def are_granted() -> bool:
+    """Ask only for a kernel that uses them: afterwards Linux refuses small stacks for signals.
+
+    It also refuses this, if a thread already has such a stack.
+    """
+    request = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
