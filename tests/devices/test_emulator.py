@@ -213,7 +213,7 @@ def test_the_targets_tables_agree_with_the_vendors_formulas(name, dtype):
             return gpu.pack([gpu.get(tensor, at(t * count + n), F32) for n in range(count)])
 
         x, y, z = (fragment(x, y.shape[2]) for x, y in zip(tensors, held, strict=True))
-        result = gpu.mma(x.to(dtype), y.to(dtype), z)
+        result = gpu.mma(matrix.name, x.to(dtype), y.to(dtype), z)
         for n in range(z.lanes):
             gpu.put(tensors[2], at(t * z.lanes + n), gpu.element(result, n))
 

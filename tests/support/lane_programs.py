@@ -44,7 +44,7 @@ def every_operation(target, dtype, shared_bytes=4096, threads=128):
                         gpu.pack([gpu.get(staged, at * 16, dtype, 4)] * (lanes // 4))
                         for at, lanes in ((thread, a_lanes), (thread ^ 64, b_lanes))
                     )
-                return [gpu.mma(a, b, carried[0])]
+                return [gpu.mma(target.matrix.name, a, b, carried[0])]
 
             (sums,) = loop(0, rows, threads, [gpu.pack([const(0, F32)] * c_lanes)], step)
             peak = gpu.element(sums, 0)

@@ -101,9 +101,9 @@ def exchange(x: Value, mask: int) -> Value:
     return current().shared("exchange", (x,), (x.dtype, x.axes), {"mask": mask})
 
 
-def mma(a: Value, b: Value, c: Value) -> Value:
-    """A subgroup's `a @ b + c` by the target's matrix instruction; each lane gives its elements."""
-    return current().shared("mma", (a, b, c), (c.dtype, c.axes), {})
+def mma(matrix: str, a: Value, b: Value, c: Value) -> Value:
+    """A subgroup's `a @ b + c` by the instruction so named; each lane gives its elements."""
+    return current().shared("mma", (a, b, c), (c.dtype, c.axes), {"matrix": matrix})
 
 
 def get_matrices(memory: Shared, offset: Value, dtype: DType, count: int, turned: bool) -> Value:

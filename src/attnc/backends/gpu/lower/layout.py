@@ -98,6 +98,7 @@ class Instruction(NamedTuple):
     result can be the next one's operand without leaving its registers.
     """
 
+    name: str
     result: Fragment
     resident: Fragment
     streamed: Fragment
@@ -108,8 +109,8 @@ class Instruction(NamedTuple):
     def of(cls, matrix: Matrix) -> Instruction:
         a, b, c = matrix.a, matrix.b.transposed, matrix.c
         if [row for row, _ in a.lanes] == [row for row, _ in c.lanes]:
-            return cls(c, a, b, matrix.k, True)
-        return cls(c.transposed, b, a, matrix.k, False)
+            return cls(matrix.name, c, a, b, matrix.k, True)
+        return cls(matrix.name, c.transposed, b, a, matrix.k, False)
 
 
 def lanes_along(fragment: Fragment, dim: int) -> Side:

@@ -96,7 +96,7 @@ class Multiplication:
                 right = gpu_ops.pack(streamed.read(self._streamed(step, column)))
                 for row, left in zip(rows, lefts, strict=True):
                     a, b = (left, right) if instruction.resident_is_a else (right, left)
-                    blocks[row, column] = gpu_ops.mma(a, b, blocks[row, column])
+                    blocks[row, column] = gpu_ops.mma(instruction.name, a, b, blocks[row, column])
         results = {
             slot: gpu_ops.element(blocks[at], lane)
             for at, each in slots.items()
