@@ -18,7 +18,7 @@ import attnc
 from attnc.algorithm.programs import program_of
 from attnc.backends.gpu.lower.distribute import Tactics
 from attnc.backends.launch_plan import LaunchPlan, evaluate
-from attnc.backends.targets.gpu import GPUS
+from attnc.backends.targets.gpu import GPUS, MFMA, MFMA_WIDE
 from attnc.ir.dtypes import F16
 from attnc.runtime.emulator import Banks, EmulationFault
 
@@ -170,7 +170,7 @@ def test_a_long_sum_stays_accurate_in_f32():
     check(q, k, k + np.float32(0.7), run=emulated("sm_80"))
 
 
-@pytest.mark.parametrize("target", [name for name in DISTINCT if ALL[name].matrix])
+@pytest.mark.parametrize("target", [name for name in DISTINCT if ALL[name].matrices])
 @pytest.mark.parametrize("d", first(1, [64, 32, 128, 256]))
 def test_operands_are_free_of_bank_conflicts(rng, target, d):
     banks = Banks()
@@ -202,7 +202,8 @@ def without(block, unwanted):
 def test_every_barrier_of_the_loop_is_needed(rng, target):
     schedule = attnc.Schedule(query_tile=32, key_tile=32, subgroups=(2, 1, 1))
     lowered = Lowered(target, *qkv(rng, 32, 96, batch=(), dtype="f16"), schedule=schedule)
-    lane = replace(lowered.lowering, tactics=Tactics(F16, subgroups=(2, 1))).lane
+    tactics = Tactics(lowered.lowering.tactics.matrix, subgroups=(2, 1))
+    lane = replace(lowered.lowering, tactics=tactics).lane
     (kernel,) = lane.kernels
     loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
     barriers = [op for op in loop.blocks[0].ops if op.name == "barrier"]
@@ -218,14 +219,30 @@ def test_every_barrier_of_the_loop_is_needed(rng, target):
 )
 def test_a_wrong_layout_gives_a_wrong_result(rng, target, bits):
     """Two bits of a lane's number, or of an element's, trade their meanings in operand A."""
-    gpu, (q, k, v) = GPUS[target], qkv(rng, 32, 64, batch=(), d=32, dtype="f16")
-    first, second, third, *rest = getattr(gpu.matrix.a, bits)
-    matrix = replace(gpu.matrix, a=gpu.matrix.a._replace(**{bits: (first, third, second, *rest)}))
+    q, k, v = qkv(rng, 32, 64, batch=(), d=32, dtype="f16")
     lowered = Lowered(target, q, k, v, schedule=attnc.Schedule(subgroups=(2, 1, 1)))
     assert_accurate(lowered.run(), q, k, v)
-    wrong = replace(lowered.lowering, target=replace(gpu, matrix=matrix)).lane
+    tactics = lowered.lowering.tactics
+    first, second, third, *rest = getattr(tactics.matrix.a, bits)
+    a = tactics.matrix.a._replace(**{bits: (first, third, second, *rest)})
+    tactics = replace(tactics, matrix=replace(tactics.matrix, a=a))
+    wrong = replace(lowered.lowering, tactics=tactics).lane
     with pytest.raises(AssertionError):
         assert_accurate(lowered.run(wrong), q, k, v)
+
+
+@pytest.mark.parametrize(("dtype", "matrix"), [("f16", MFMA_WIDE), ("bf16", MFMA)])
+def test_a_kernel_takes_the_first_listed_instruction_for_its_type(rng, monkeypatch, dtype, matrix):
+    gpu = replace(GPUS["gfx950"], matrices=(replace(MFMA_WIDE, types=(F16,)), MFMA))
+    monkeypatch.setitem(GPUS, gpu.name, gpu)  # the emitter goes by what the real chip has
+    q, k, v = qkv(rng, 20, 40, batch=(), heads=1, d=32, dtype=dtype)
+    lowered = Lowered(gpu, q, k, v)
+    (tile,), (lane,) = lowered.lowering.tile.kernels, lowered.lowering.lane.kernels
+    contracts = [op for op in tile.body.walk() if op.name == "contract"]
+    assert [op.operands[1].dtype.name for op in contracts] == [dtype, dtype]
+    assert {op.attrs["matrix"] for op in lane.body.walk() if op.name == "mma"} == {matrix.name}
+    assert f"Products use {matrix.name} on {dtype}, and sum in f32." in lowered.notes
+    assert_accurate(lowered.run(), q, k, v)
 
 
 def test_f64_is_refused():

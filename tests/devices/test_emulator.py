@@ -9,7 +9,7 @@ from attnc.backends.targets.gpu import GPUS
 from attnc.ir import gpu_ops as gpu
 from attnc.ir import ops
 from attnc.ir.builder import building
-from attnc.ir.dtypes import BF16, F16, F32, I32, INDEX
+from attnc.ir.dtypes import F16, F32, I32, INDEX
 from attnc.ir.nodes import Shared, Tensor
 from attnc.ir.verify import verify
 from attnc.runtime.emulator import Banks, EmulationFault, emulate
@@ -194,11 +194,13 @@ def table(fragment):
     return sums(fragment.lanes)[:, None] + sums(fragment.elements)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16])
-@pytest.mark.parametrize("name", [name for name, target in GPUS.items() if target.matrix])
-def test_the_targets_tables_agree_with_the_vendors_formulas(name, dtype):
-    target, rng = GPUS[name], np.random.default_rng(0)
-    matrix, subgroups = target.matrix, THREADS // target.lanes
+@pytest.mark.parametrize(
+    ("target", "matrix", "dtype"),
+    [(x, matrix, dtype) for x in GPUS.values() for matrix in x.matrices for dtype in matrix.types],
+    ids=lambda x: x.name,
+)
+def test_the_targets_tables_agree_with_the_vendors_formulas(target, matrix, dtype):
+    rng, subgroups = np.random.default_rng(0), THREADS // target.lanes
     lanes, *formulas = INSTRUCTIONS[matrix.name]
     tables = [table(x) for x in (matrix.a, matrix.b, matrix.c)]
     assert [x.places(lanes).tolist() for x in formulas] == [x.tolist() for x in tables]

@@ -13,6 +13,7 @@ from attnc.ir.verify import verify
 def every_operation(target, dtype, shared_bytes=4096, threads=128):
     """Two kernels over `x` (rows of 8 elements), `flags` and `y` (rows of 4 floats)."""
     staged = Shared("staged", dtype, {"row": threads, "column": 8}, shared_bytes)
+    matrix = target.matrices[0]
     with building(hoists=False) as builder:
         x = builder.declare(Tensor("x", dtype, 2, 1))
         flags = builder.declare(Tensor("flags", U8, 1, 0))
@@ -22,8 +23,7 @@ def every_operation(target, dtype, shared_bytes=4096, threads=128):
         def multiply(item):
             thread = gpu.thread()
             a_lanes, b_lanes, c_lanes = (
-                2 ** len(part.elements)
-                for part in (target.matrix.a, target.matrix.b, target.matrix.c)
+                2 ** len(part.elements) for part in (matrix.a, matrix.b, matrix.c)
             )
 
             def step(first, carried):
@@ -44,7 +44,7 @@ def every_operation(target, dtype, shared_bytes=4096, threads=128):
                         gpu.pack([gpu.get(staged, at * 16, dtype, 4)] * (lanes // 4))
                         for at, lanes in ((thread, a_lanes), (thread ^ 64, b_lanes))
                     )
-                return [gpu.mma(target.matrix.name, a, b, carried[0])]
+                return [gpu.mma(matrix.name, a, b, carried[0])]
 
             (sums,) = loop(0, rows, threads, [gpu.pack([const(0, F32)] * c_lanes)], step)
             peak = gpu.element(sums, 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
-from attnc.backends.targets.matrix import common_type
+from attnc.backends.targets.matrix import choose, common_type
 from attnc.ir.counts import round_up
 from attnc.ir.dtypes import DType
 from attnc.op.attention_op import AttentionOp
@@ -21,13 +21,13 @@ def _speed(unit: Unit, dtype: DType) -> float:
 
 
 def _fastest(dtype: DType | None, target: Cpu) -> Unit | None:
-    gaining = [unit for unit in target.matrices if dtype and _speed(unit, dtype) > 1.5]
-    return next(iter(gaining), None)
+    return choose(target.matrices, dtype, lambda unit, dtype: _speed(unit, dtype) > 1.5)
 
 
 def _factor_type(op: AttentionOp) -> DType | None:
     names = ("q", "k", "v", "d_out")
-    return common_type(op.operands[name].dtype for name in names if name in op.operands)
+    types = (op.operands[name].dtype for name in names if name in op.operands)
+    return common_type(types, Cpu.widens_fp8_to)
 
 
 def unit_for(op: AttentionOp, target: Cpu) -> Unit | None:

@@ -92,10 +92,10 @@ def _instruction_notes(
     op: AttentionOp, advice: Advice, kept: Schedule, target: Gpu
 ) -> Iterator[str]:
     for name in advice.instructions:
-        if not (target.matrix and _estimates(op, Schedule(), target)[0].tactics.matrix_type):
+        if not (target.matrices and (matrix := _estimates(op, kept, target)[0].tactics.matrix)):
             yield f"The file's matrix instruction, {name}, gave way to plain multiply-adds."
             continue
-        parts, ours = _INSTRUCTION.match(name), target.matrix.name
+        parts, ours = _INSTRUCTION.match(name), matrix.name
         if parts and ours.startswith(f"{parts[1]}_{parts[2]}x{parts[3]}x{parts[4]}".lower()):
             continue
         reason = f"that is the one used on {target.name}"

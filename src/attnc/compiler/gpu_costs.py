@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from attnc.backends.gpu.lower.distribute import Tactics
 from attnc.backends.gpu.lower.layout import Grid, registers_along
+from attnc.backends.targets.gpu import Mma
 from attnc.compiler.model import Candidate
-from attnc.ir.dtypes import F16, F32, DType
+from attnc.ir.dtypes import F16, F32
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
@@ -40,15 +41,15 @@ class Estimate:
         op: AttentionOp,
         grid: Grid,
         subgroups: tuple[int, int],
-        matrix_type: DType | None,
+        matrix: Mma | None,
         sizes: tuple[int, int, int, int],
         few_rows: int | None,
     ) -> None:
         rows, keys, dims, columns = sizes
         self._subgroups = subgroups
-        self._op, self._grid, self._target, self._type = op, grid, grid.target, matrix_type
+        self._op, self._grid, self._target, self._matrix = op, grid, grid.target, matrix
         target, head_dim, value_dim = grid.target, max(op.head_dim, 1), max(op.value_dim, 1)
-        is_half = matrix_type or (target.converts_f16 and not target.is_ieee and op.k.dtype is F16)
+        is_half = matrix or (target.converts_f16 and not target.is_ieee and op.k.dtype is F16)
         self._element_bytes = 2 if is_half else 4
         depths = [head_dim, value_dim] if op.backward else [head_dim]
         widths = depths if op.backward and columns >= max(depths) else [columns]
@@ -57,7 +58,7 @@ class Estimate:
         self._sums = [_extent(grid, "across", x) for x in widths]
         self._steps = -(-max(depths) // dims)
         self._sharers = 1 << len(grid.across_subgroups(grid.minor))
-        self._passes_weights = matrix_type is None or self._sharers > 1
+        self._passes_weights = matrix is None or self._sharers > 1
         repeats = -(-(max(depths) if op.backward else value_dim) // columns)
         self._is_decoding = few_rows is not None
         # Computing scores again also means more items, each with a beginning and an end.
@@ -73,7 +74,7 @@ class Estimate:
         sums = rows * sum(x.own for x in self._sums)
         has_mods = bool(op.score_mod or op.mask_mod or op.switches or op.dropout)
         scores = rows * self._keys.own * (1.5 + has_mods / 2 + bool(op.mask) + bool(op.backward))
-        if self._type:
+        if self._matrix:
             return _SPARE_REGISTERS + 4 * rows + sums + scores
         # A product is made apart from the running sum. In f32 there is also a sum of blocks, which
         # is so seldom touched that it matters only where an assembler would report it.
@@ -86,7 +87,7 @@ class Estimate:
             return rows * (columns * self._element_bytes + pad_bytes)
 
         target, height, length = self._target, self._rows.room, self._keys.room
-        is_whole, is_turned = self._steps == 1, self._type and not target.gets_matrices
+        is_whole, is_turned = self._steps == 1, self._matrix and not target.gets_matrices
         residents = sum(sheet(height, x.room) for x in self._pieces)
         firsts = [sheet(length, x.room) for x in self._pieces]
         firsts[0] += 0 if is_whole else residents
@@ -94,14 +95,14 @@ class Estimate:
             sheet(x.room, length, target.lanes // 2 + 4) if is_turned else sheet(length, x.room)
             for x in self._sums
         ]
-        weights = self._passes_weights * height * (length * (2 if self._type else 4) + _PAD_BYTES)
+        weights = self._passes_weights * height * (length * (2 if self._matrix else 4) + _PAD_BYTES)
         parts = 8 * height * self._sharers * (self._sharers > 1)
         is_direct = self._op.k.dtype.size_bytes == self._element_bytes
         is_async = target.copies_async and is_whole and is_direct
         underway = 0 if is_async else max(firsts + lasts) / self._grid.threads / 4
         held = self._rows.own * sum(x.own for x in self._pieces) * self._element_bytes / 4
         underway *= target.unrolls
-        for tactics in _tactics(self._type, self._subgroups, is_whole, is_async, target.unrolls):
+        for tactics in _tactics(self._matrix, self._subgroups, is_whole, is_async, target.unrolls):
             shared = sum(firsts + lasts) + weights * len(lasts)
             shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
             if is_whole:
@@ -130,8 +131,8 @@ class Estimate:
         if self._target.is_software:  # it moves each thread's words one by one; the rest is free
             return (read + _STAGING_MOVES * fetched) / size + rows.room * (keys.room + 16)
         units = (
-            products / _MATRIX_FMAS if self._type else 0,
-            (others + (0 if self._type else products)) / _PLAIN_FMAS,
+            products / _MATRIX_FMAS if self._matrix else 0,
+            (others + (0 if self._matrix else products)) / _PLAIN_FMAS,
             (read + fetched + self._passes_weights * 4 * rows.room * keys.room) / _SHARED_BYTES,
             fetched / _CACHE_BYTES,
         )
@@ -145,21 +146,15 @@ class Estimate:
 
 @cache
 def _tactics(
-    matrix_type: DType | None,
-    subgroups: tuple[int, int],
-    is_whole: bool,
-    is_async: bool,
-    unrolls: bool,
+    matrix: Mma | None, subgroups: tuple[int, int], is_whole: bool, is_async: bool, unrolls: bool
 ) -> list[Tactics]:
     """A copy that goes straight into its sheet needs that sheet all the while."""
     if not unrolls:  # a loop cannot keep what it has fetched in registers
-        return [
-            Tactics(matrix_type, False, False, overlays, subgroups) for overlays in (False, True)
-        ]
+        return [Tactics(matrix, False, False, overlays, subgroups) for overlays in (False, True)]
     return [
-        Tactics(matrix_type, prefetches, holds, overlays, subgroups)
+        Tactics(matrix, prefetches, holds, overlays, subgroups)
         for prefetches, overlays in ((True, False), (True, True), (False, True))
-        for holds in ((True, False) if matrix_type and is_whole else (False,))
+        for holds in ((True, False) if matrix and is_whole else (False,))
         if not (prefetches and overlays and is_async)
     ]
 

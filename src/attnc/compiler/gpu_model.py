@@ -47,14 +47,14 @@ def obstacle(candidate: Candidate, limit_bytes: int) -> str:
 
 
 def instruction(lowering: Lowering) -> str | None:
-    return lowering.target.matrix.name if lowering.tactics.matrix_type else None
+    return lowering.tactics.matrix.name if lowering.tactics.matrix else None
 
 
 def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
     tiling, lowering = chosen.candidate.tiling, chosen.lowering
     tactics, target = lowering.tactics, lowering.target
-    if tactics.matrix_type and target.matrix:
-        yield f"Products use {target.matrix.name} on {tactics.matrix_type}, and sum in f32."
+    if tactics.matrix:
+        yield f"Products use {tactics.matrix.name} on {tiling.factor_type}, and sum in f32."
     else:
         yield "Products use plain multiply-adds in f32."
     if not tiling.fused:
@@ -64,7 +64,7 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
             f"{across} subgroups share each row: they divide the keys for the scores, pass the "
             "weights through shared memory, and divide value_dim for the result."
         )
-    elif tactics.matrix_type:
+    elif tactics.matrix:
         yield "The weights go from one product to the next in registers."
     if target.unrolls and not tactics.prefetches:
         yield "K and V are not prefetched, to save registers and shared memory."

@@ -9,11 +9,12 @@ from functools import lru_cache
 
 from attnc.backends.gpu.lower.layout import Grid
 from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets.matrix import choose, common_type
 from attnc.compiler.gpu_costs import Estimate
 from attnc.compiler.model import Candidate
 from attnc.errors import ScheduleError
 from attnc.ir.counts import log2, round_up
-from attnc.ir.dtypes import BF16, F16, F32, DType
+from attnc.ir.dtypes import F16, F32, DType
 from attnc.op.attention_op import FEW_ROWS, GROUP, AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
@@ -39,17 +40,19 @@ def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candida
     return sorted(_candidates(op, schedule, target), key=rank)
 
 
-def _matrix_type(op: AttentionOp, target: Gpu) -> DType | None:
-    """Both narrow types hold every fp8 exactly. Anything wider is multiplied as f32."""
-    wide = {x.dtype for x in (op.q, op.k, op.v) if x.dtype.size_bytes > 1} or {F16}
-    if op.backward and wide == {F16} and target.flushes_factors:
+def _factor_type(op: AttentionOp, target: Gpu) -> DType | None:
+    """That of Q, K and V. `d_out` is rounded to it, as the weights are."""
+    dtype = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
+    if op.backward and dtype is F16 and target.flushes_factors:
         return None  # gradients are often denormal, and have no bound by which to lift them
-    return wide.pop() if target.matrix and wide in ({F16}, {BF16}) else None
+    return dtype
 
 
 def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Candidate]:
-    matrix_type = _matrix_type(op, target)
-    least, few = 16 if matrix_type else 4, _few_rows(op)
+    dtype = _factor_type(op, target)
+    matrix = choose(target.matrices, dtype)
+    factor_type = dtype if matrix else None
+    least, few = matrix.m if matrix else 4, _few_rows(op)
     heights = _powers(least, _LARGEST_TILE) if few is None else {few, min(few, least)}
     widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles
     heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
@@ -61,13 +64,13 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
         _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
     ):
         down, across = subgroups[0], subgroups[1] * subgroups[2]
-        grid = Grid.of(target, (down, across), rows, matrix_type is not None)
+        grid = Grid.of(target, (down, across), rows, matrix)
         if grid.down(rows).room >= 2 * max(rows, least) and down > 1 and not schedule.subgroups:
             continue  # half the threads would have no row
         fewest = min(max(least, grid.across(1, contracted=True).room), _LARGEST_TILE)
         keys = [schedule.key_tile] if schedule.key_tile else _powers(fewest, _LARGEST_TILE)
         for sizes in itertools.product([rows], keys, heads, values):
-            estimate = Estimate(op, grid, (down, across), matrix_type, sizes, few)
+            estimate = Estimate(op, grid, (down, across), matrix, sizes, few)
             if estimate.is_hopeless and not is_forced:
                 continue
             yield from estimate.candidates(
@@ -80,13 +83,14 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     subgroups=subgroups,
                     trims=False,
                     guards_values=False,
-                    lift=_LIFT if matrix_type is F16 and target.flushes_factors else 1,
+                    lift=_LIFT if factor_type is F16 and target.flushes_factors else 1,
                     block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
                     masks_first=True,  # a reduction is costly
                     contracts_rows=False,  # a matrix instruction has no such form
                     accumulates_d_q=False,  # that makes too few items to fill a card
                     lists_sequences=False,  # several launches would each leave a card part idle
                     stores_along_keys=True,  # a lane holds a run of keys
+                    factor_type=factor_type,
                     fused=schedule.fused is not False,
                 )
             )

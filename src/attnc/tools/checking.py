@@ -10,6 +10,7 @@ import numpy as np
 
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets.matrix import common_type
 from attnc.calls.call import Call
 from attnc.calls.reference import reference_results
 from attnc.ir.dtypes import Array
@@ -102,13 +103,8 @@ def _columns(call: Call) -> list[int]:
 
 def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
     """A matrix instruction takes the weights in a type of two bytes."""
-    types = {call.op.operands[name].dtype.name for name in "qkv"}
-    if not (target.matrix if isinstance(target, Gpu) else target.matrices) or types & {
-        "f32",
-        "f64",
-    }:
-        return 0
-    return _ROUNDING["bf16" if "bf16" in types else "f16"]
+    dtype = common_type((call.op.operands[name].dtype for name in "qkv"), target.widens_fp8_to)
+    return _ROUNDING[dtype.name] if target.matrices and dtype and dtype.size_bytes == 2 else 0
 
 
 def _noise(call: Call, largest_q: Array, largest_k: Array) -> Array:

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from attnc.backends.guards import exclusive
 from attnc.backends.targets.cpu_units import Unit, units_of
-from attnc.ir.dtypes import DType
+from attnc.ir.dtypes import BF16, DType
 
 CACHE_LINE_BYTES = 64
 
@@ -41,6 +41,7 @@ class Cpu:
     computes_f64: ClassVar = True
     takes_threads: ClassVar = True
     can_be_emulated: ClassVar = False
+    widens_fp8_to: ClassVar = BF16
 
     def lanes_in_words(self, dtype: DType) -> str:
         lanes = self.lanes(dtype)

@@ -1,11 +1,12 @@
-"""GPUs: their subgroups, registers, shared memory and matrix instruction."""
+"""GPUs: their subgroups, registers, shared memory and matrix instructions."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
-from attnc.ir.dtypes import DType
+from attnc.backends.targets.matrix import Matrix
+from attnc.ir.dtypes import BF16, F16, DType
 
 Step: TypeAlias = tuple[int, int]  # in rows and columns
 
@@ -27,13 +28,9 @@ class Fragment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """C[m, n] += A[m, k] @ B[k, n] across a subgroup, with A and B in f16 or bf16, and C in f32."""
+class Mma(Matrix):
+    """Its operands are spread over the lanes of a subgroup."""
 
-    name: str
-    m: int
-    n: int
-    k: int
     a: Fragment
     b: Fragment
     c: Fragment
@@ -47,7 +44,7 @@ class Gpu:
     memory_limit_bytes: int  # shared, for one workgroup
     registers: int  # of 4 bytes, the most for one thread
     workgroup_registers: int  # the most for all threads of a workgroup together
-    matrix: Matrix | None = None
+    matrices: tuple[Mma, ...] = ()
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
     converts_bf16: bool = False  # whether one instruction rounds an f32 to it
@@ -58,7 +55,7 @@ class Gpu:
     vector: int = 16  # the most elements of one access
     copies_async: bool = False
     gets_matrices: bool = False
-    # Whether the matrix instruction takes a denormal for zero: in f16, all below 6.1e-5.
+    # Whether matrix instructions take a denormal for zero: in f16, all below 6.1e-5.
     flushes_factors: bool = False
     is_ieee: bool = True  # whether there is f64, and arithmetic may meet infinity and NaN
     # Whether accesses to tensors are written out one by one. A Vulkan driver compiles while the
@@ -73,6 +70,7 @@ class Gpu:
     computes_f64: ClassVar = False
     takes_threads: ClassVar = False  # whether the process's thread count matters
     can_be_emulated: ClassVar = True
+    widens_fp8_to: ClassVar = F16  # for a matrix instruction, if no factor is wider
 
     def lanes_in_words(self, dtype: DType) -> str:
         return f"subgroups of {self.lanes} lanes" if self.lanes > 1 else "no subgroups"
@@ -86,8 +84,8 @@ def _columns(*steps: int) -> tuple[Step, ...]:
     return tuple((0, step) for step in steps)
 
 
-def _amd(name: str, k: int, a: Fragment, c: Fragment) -> Matrix:
-    return Matrix(name, 16, 16, k, a, a.transposed, c)
+def _amd(name: str, k: int, a: Fragment, c: Fragment) -> Mma:
+    return Mma(name, 16, 16, k, (F16, BF16), a, a.transposed, c)
 
 
 _DOWN, _ACROSS = _rows(1, 2, 4, 8), _columns(1, 2, 4, 8)
@@ -107,20 +105,21 @@ WMMA_12 = _amd(
     Fragment(_ACROSS + _rows(8), _rows(1, 2, 4)),
 )
 _QUADS = _columns(2, 4) + _rows(1, 2, 4)
-MMA_SYNC = Matrix(
+MMA_SYNC = Mma(
     "mma_m16n8k16",
     16,
     8,
     16,
+    (F16, BF16),
     Fragment(_QUADS, ((0, 1), (8, 0), (0, 8))),
     Fragment(_QUADS, _columns(1, 8)).transposed,
     Fragment(_QUADS, ((0, 1), (8, 0))),
 )
 
-_CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, MFMA, wide_read_lanes=(1, 2, 20))
-_RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, WMMA_11)
+_CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, (MFMA,), wide_read_lanes=(1, 2, 20))
+_RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, (WMMA_11,))
 _AMPERE = replace(
-    Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, MMA_SYNC, converts_bf16=True),
+    Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, (MMA_SYNC,), converts_bf16=True),
     copies_async=True,
     gets_matrices=True,
     llvm_features="+ptx80",
@@ -141,10 +140,14 @@ GPUS = {
         replace(_CDNA, name="gfx90a", flushes_factors=True),
         _CDNA,
         replace(
-            _CDNA, name="gfx950", memory_limit_bytes=163_840, matrix=MFMA_WIDE, converts_bf16=True
+            _CDNA,
+            name="gfx950",
+            memory_limit_bytes=163_840,
+            matrices=(MFMA_WIDE,),
+            converts_bf16=True,
         ),
         _RDNA,
-        replace(_RDNA, name="gfx1201", matrix=WMMA_12),
+        replace(_RDNA, name="gfx1201", matrices=(WMMA_12,)),
         _AMPERE,
         replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376),
         replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376),

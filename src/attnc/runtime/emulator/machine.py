@@ -215,9 +215,9 @@ class _Frame(dict[Value, Array]):
             case "put":
                 value, offset, where = operands
                 self._put(attrs["memory"], spread(value, *self.shape), offset, where)
-            case "mma" if target.matrix:
+            case "mma" if op.attrs["matrix"] in (x.name for x in target.matrices):
                 full = (spread(x, *self.shape) for x in operands)
-                return matrices.mma(target.matrix.name, target.name, op.operands[0].dtype, *full)
+                return matrices.mma(op.attrs["matrix"], target.name, op.operands[0].dtype, *full)
             case "get_matrices" if target.gets_matrices:
                 return self._get_matrices(op, operands[0])
             case "exchange" if attrs["mask"] < target.lanes:

@@ -22,11 +22,11 @@ def show_targets() -> None:
     rows = []
     for name in CPU_NAMES:
         cpu = cast(Cpu, devices.resolve(name))
-        rows.append(_row(name, cpu, f"{cpu.architecture} {cpu.model}", cpu.lanes(F32)))
+        processor = cpu.architecture + f" {cpu.model}" * (cpu.model != name)
+        rows.append(_row(name, cpu, processor, cpu.lanes(F32)))
     for name in GPUS:
         gpu = cast(Gpu, devices.resolve(name))
-        products = gpu.matrix.name if gpu.matrix else "multiply-adds"
-        rows.append(_row(name, gpu, f"{_VENDORS[gpu.vendor]}, {products}", gpu.lanes))
+        rows.append(_row(name, gpu, _VENDORS[gpu.vendor], gpu.lanes))
     show_table(rows, ["target", "processor", "f32 lanes", "memory limit", "runs here"], [2, 3])
     show("GPUs of this machine", "bold")
     show_table([label, text] for vendor, label in _VENDORS.items() for text in _found(vendor))
@@ -38,7 +38,8 @@ def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
         runs = "yes"
     except DeviceError:
         runs = "no, compile or emulate" if target.can_be_emulated else "no, compile only"
-    return [name, processor, lanes, f"{target.memory_limit_bytes:,}", runs]
+    products = ", ".join(matrix.name for matrix in target.matrices) or "multiply-adds"
+    return [name, f"{processor}, {products}", lanes, f"{target.memory_limit_bytes:,}", runs]
 
 
 def _found(vendor: str) -> Iterator[str]:

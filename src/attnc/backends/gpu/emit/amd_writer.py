@@ -9,14 +9,14 @@ from attnc.ir.dtypes import BF16, F16
 from attnc.ir.nodes import Op, Shared, Tensor, Value
 
 _MATRIX_INTRINSICS = {  # each with the type of its factors
-    (MFMA, F16): ("mfma.f32.16x16x16f16", "<4 x half>"),
-    (MFMA, BF16): ("mfma.f32.16x16x16bf16.1k", "<4 x i16>"),
-    (MFMA_WIDE, F16): ("mfma.f32.16x16x32.f16", "<8 x half>"),
-    (MFMA_WIDE, BF16): ("mfma.f32.16x16x32.bf16", "<8 x bfloat>"),
-    (WMMA_11, F16): ("wmma.f32.16x16x16.f16.v8f32.v16f16", "<16 x half>"),
-    (WMMA_11, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v16i16", "<16 x i16>"),
-    (WMMA_12, F16): ("wmma.f32.16x16x16.f16.v8f32.v8f16", "<8 x half>"),
-    (WMMA_12, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v8i16", "<8 x i16>"),
+    (MFMA.name, F16): ("mfma.f32.16x16x16f16", "<4 x half>"),
+    (MFMA.name, BF16): ("mfma.f32.16x16x16bf16.1k", "<4 x i16>"),
+    (MFMA_WIDE.name, F16): ("mfma.f32.16x16x32.f16", "<8 x half>"),
+    (MFMA_WIDE.name, BF16): ("mfma.f32.16x16x32.bf16", "<8 x bfloat>"),
+    (WMMA_11.name, F16): ("wmma.f32.16x16x16.f16.v8f32.v16f16", "<16 x half>"),
+    (WMMA_11.name, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v16i16", "<16 x i16>"),
+    (WMMA_12.name, F16): ("wmma.f32.16x16x16.f16.v8f32.v8f16", "<8 x half>"),
+    (WMMA_12.name, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v8i16", "<8 x i16>"),
 }
 _WAIT_FOR_LOADS = {  # by generation; the set bits let the other counters be
     "gfx9": ("llvm.amdgcn.s.waitcnt", [("i32", str(0x0F70))]),
@@ -126,8 +126,7 @@ class AmdWriter(GpuWriter):
 
     def write_mma(self, op: Op) -> str:
         a, b, c = op.operands
-        assert self.target.matrix
-        name, kind = _MATRIX_INTRINSICS[self.target.matrix, a.dtype]
+        name, kind = _MATRIX_INTRINSICS[op.attrs["matrix"], a.dtype]
         factors = [(kind, self.bits(self.typed(x), kind)) for x in (a, b)]
         no_broadcast = [("i32", "0")] * 3 if name.startswith("mfma") else []
         arguments = [*factors, self.typed(c), *no_broadcast]

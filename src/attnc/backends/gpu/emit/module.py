@@ -15,9 +15,9 @@ from attnc.backends.gpu.emit.nvidia_writer import NvidiaWriter
 from attnc.backends.gpu.emit.writer import GpuWriter
 from attnc.backends.guards import exclusive
 from attnc.backends.llvm.machine_code import Machine
-from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.backends.targets.gpu import GPUS, Gpu, Mma
 from attnc.errors import ScheduleError, UnsupportedError
-from attnc.ir.dtypes import BF16, F16, F32
+from attnc.ir.dtypes import F32
 from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Kernel, Op, Program
 from attnc.ir.verify import MalformedProgram
@@ -89,9 +89,13 @@ def _has_instruction(op: Op, chip: Gpu) -> bool:
             return op.results[0].size_bytes == 4
         case "quick_exp2":
             return op.results[0].dtype is F32 and op.results[0].lanes == 1
-        case "mma" if matrix := chip.matrix:
-            lanes = [2 ** len(x.elements) for x in (matrix.a, matrix.b, matrix.c)]
-            types = tuple(x.dtype for x in op.operands)
-            known = types in ((F16, F16, F32), (BF16, BF16, F32))
-            return known and [x.lanes for x in op.operands] == lanes
-    return op.name != "mma"
+        case "mma":
+            return any(_is_use_of(op, matrix) for matrix in chip.matrices)
+    return True
+
+
+def _is_use_of(op: Op, matrix: Mma) -> bool:
+    a, b, c = (x.dtype for x in op.operands)
+    lanes = [2 ** len(x.elements) for x in (matrix.a, matrix.b, matrix.c)]
+    known = op.attrs["matrix"] == matrix.name and matrix.takes(a) and (b, c) == (a, F32)
+    return known and [x.lanes for x in op.operands] == lanes

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from attnc.backends.gpu.emit.writer import GpuWriter, Typed, words_type
 from attnc.backends.llvm.writer import type_of
-from attnc.ir.dtypes import F16
+from attnc.backends.targets.gpu import MMA_SYNC
+from attnc.ir.dtypes import BF16, F16
 from attnc.ir.nodes import Op, Value
 
+_MATRIX_INTRINSICS = {  # each with the type of a pair of its factors
+    (MMA_SYNC.name, F16): ("mma.m16n8k16.row.col.f32.f32", "<2 x half>"),
+    (MMA_SYNC.name, BF16): ("mma.m16n8k16.row.col.bf16", "i32"),
+}
 _LOADS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _NO_UNROLLING = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
 
@@ -107,13 +112,12 @@ class NvidiaWriter(GpuWriter):
 
     def write_mma(self, op: Op) -> str:
         a, b, c = op.operands
-        suffix, pair = ("f32.f32", "<2 x half>") if a.dtype is F16 else ("bf16", "i32")
+        intrinsic, pair = _MATRIX_INTRINSICS[op.attrs["matrix"], a.dtype]
         arguments = []
         for factor in (a, b):
             kind = words_type(factor.lanes // 2)
             words = self.elements((kind, self.bits(self.typed(factor), kind)))
             arguments += [(pair, self.bits(("i32", word), pair)) for word in words]
         arguments += [("float", name) for name in self.elements(self.typed(c))]
-        name = f"llvm.nvvm.mma.m16n8k16.row.col.{suffix}"
-        sums = self.call(_record("float", c.lanes), name, arguments)
+        sums = self.call(_record("float", c.lanes), f"llvm.nvvm.{intrinsic}", arguments)
         return self.vector("float", self._fields(sums, "float", c.lanes))

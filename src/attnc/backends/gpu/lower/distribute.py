@@ -20,11 +20,10 @@ from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.staging import Stage
 from attnc.backends.gpu.lower.tensors import load_element, store_tile
 from attnc.backends.gpu.lower.uses import Uses, captured, is_foreseeable
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets.gpu import Gpu, Mma
 from attnc.ir import ops
 from attnc.ir.builder import building
 from attnc.ir.counts import log2
-from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Block, Kernel, Op, Program, Value
 
 _ELEMENTS_PER_THREAD = 16  # in a kernel without products
@@ -35,7 +34,7 @@ _FEWEST_THREADS = 64
 class Tactics:
     """Choices that trade registers and shared memory for time."""
 
-    matrix_type: DType | None = None  # of the operands of matrix instructions; None for FMAs
+    matrix: Mma | None = None  # for every product; None for multiply-adds
     prefetches: bool = True
     holds: bool = True  # whether an operand that a loop reuses is kept in registers
     overlays: bool = False  # whether buffers of one loop may share memory, at the cost of barriers
@@ -81,8 +80,7 @@ class _Kernel:
         self._uses = uses = Uses(kernel.body)
         grid = _grid_without_products(target, uses)
         if uses.contracted:
-            has_matrices = tactics.matrix_type is not None
-            grid = Grid.of(target, tactics.subgroups, uses.major[0].size, has_matrices)
+            grid = Grid.of(target, tactics.subgroups, uses.major[0].size, tactics.matrix)
         self.layout = Layout(grid, uses.major, uses.contracted)
         self._products: dict[Op, Product] = {}  # by the operation at which each is computed
         self._find_products(kernel.body, in_loop=False)
@@ -97,7 +95,7 @@ class _Kernel:
                 self._find_products(inner, in_loop or op.name == "for")
         for op in contracts:
             self._products[self._sum_into(op) or op] = Product(
-                op, self.layout, self._shelves, self._uses.tied, self._tactics.matrix_type, is_alone
+                op, self.layout, self._shelves, self._uses.tied, is_alone
             )
 
     def _sum_into(self, contract: Op) -> Op | None:

@@ -21,7 +21,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from attnc.backends.targets.gpu import Fragment, Gpu, Matrix
+from attnc.backends.targets.gpu import Fragment, Gpu, Mma
 from attnc.ir import gpu_ops, ops
 from attnc.ir.counts import log2, round_up
 from attnc.ir.dtypes import I32
@@ -106,7 +106,7 @@ class Instruction(NamedTuple):
     resident_is_a: bool
 
     @classmethod
-    def of(cls, matrix: Matrix) -> Instruction:
+    def of(cls, matrix: Mma) -> Instruction:
         a, b, c = matrix.a, matrix.b.transposed, matrix.c
         if [row for row, _ in a.lanes] == [row for row, _ in c.lanes]:
             return cls(matrix.name, c, a, b, matrix.k, True)
@@ -134,11 +134,11 @@ class Grid:
     instruction: Instruction | None = None
 
     @classmethod
-    def of(cls, target: Gpu, subgroups: tuple[int, int], rows: int, matrices: bool) -> Grid:
+    def of(cls, target: Gpu, subgroups: tuple[int, int], rows: int, matrix: Mma | None) -> Grid:
         """`subgroups` lie along the major axis, of `rows` positions, and along the others."""
         lane_bits, instruction = log2(target.lanes), None
-        if matrices and target.matrix:
-            instruction = Instruction.of(target.matrix)
+        if matrix:
+            instruction = Instruction.of(matrix)
             major, minor = (lanes_along(instruction.result, dim) for dim in (0, 1))
         else:  # neighbouring lanes go along the minor axis, as memory mostly does
             down = log2(min(-(-target.lanes // _PLAIN_MINOR_LANES), -(-rows // subgroups[0])))

@@ -67,8 +67,10 @@ def cast(x: Value, source: DType, result: DType, target: Gpu) -> Value:
     )
 
 
-def as_operand(x: Value, dtype: DType, target: Gpu) -> Value:
-    """A computed f32, rounded for a product. Ties may go either way, if that is much quicker."""
+def as_operand(x: Value, source: DType, dtype: DType, target: Gpu) -> Value:
+    """A computed number, for a product. An f32's ties may go either way, if that is quicker."""
+    if source is dtype:
+        return x.bits_as(dtype)
     if dtype is BF16 and not target.converts_bf16:
         return ((x.bits_as(U32) + 0x8000) >> 16).to(U16).bits_as(BF16)
     return x.to(dtype)

@@ -12,7 +12,7 @@ from attnc.backends.gpu.lower.operands import FromRegisters, FromSheet, Reading,
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
 from attnc.backends.gpu.lower.staging import Stage, axis_in_memory, plain_load
 from attnc.ir import gpu_ops, ops
-from attnc.ir.dtypes import F16, F32, DType
+from attnc.ir.dtypes import F16, F32
 from attnc.ir.nodes import Op, Value
 
 
@@ -27,11 +27,12 @@ class Product:
         layout: Layout,
         shelves: Shelves,
         tied: Collection[Value],
-        matrix_type: DType | None,
         is_alone: bool,
     ) -> None:
         """If it `is_alone` in its loop, its sheets are never free to receive the next trip's."""
-        self._grid, self._shelves, self._matrix_type = layout.grid, shelves, matrix_type
+        self._grid, self._shelves = layout.grid, shelves
+        self._dtype = min((x.dtype for x in contract.operands), key=lambda x: x.size_bytes)
+        assert (self._dtype is F32) == (layout.grid.instruction is None), "only `mma` is narrow"
         (self.result,), over = contract.results, contract.attrs["over"]
         major, minor = sorted(self.result.axes, key=lambda axis: axis not in layout.major)
         self._resident, self._streamed = sorted(
@@ -52,7 +53,7 @@ class Product:
         reads_either_way = grid.instruction is None or grid.target.gets_matrices
         columns = (axis_in_memory(tile) if reads_either_way else None) or reading.over
         is_half = load is not None and load.results[0].dtype is F16 and not grid.target.is_ieee
-        dtype = self._matrix_type or (F16 if is_half and grid.target.converts_f16 else F32)
+        dtype = F16 if is_half and grid.target.converts_f16 else self._dtype
         rooms, pattern = reading.rooms_of_sheet(columns), reading.pattern(grid, columns)
         return Stage(grid, self._shelves, tile, dtype, rooms, pattern, not is_alone)
 
@@ -68,15 +69,14 @@ class Product:
         if tile in self.stages:
             return
         here.fill(tile, reading.over, 0)
-        dtype = self._matrix_type or F32
-        values = [as_operand(x, dtype, grid.target) for x in here.all_of(tile)]
+        values = [as_operand(x, tile.dtype, self._dtype, grid.target) for x in here.all_of(tile)]
         if grid.instruction and not grid.across_subgroups(grid.minor):
             self._computed: Source = FromRegisters(here, tile, reading, values)
             return
         down, across = here.layout.spread(reading.kept), here.layout.spread(reading.over)
         sheet, _ = self._shelves.sheet(
             tile.label,
-            dtype,
+            self._dtype,
             {reading.kept: down.room, reading.over: across.room},
             reading.pattern(grid, reading.over),
             [Pattern(down.base, across.base, across.run)],

@@ -30,9 +30,9 @@ _SECTOR_BITS = 2  # four threads side by side use all that memory delivers at on
 
 
 def plain_load(tile: Value) -> Op | None:
-    """The load that `tile` is, give or take a widening."""
-    while tile.kind == "keep" or (tile.kind == "cast" and tile.dtype is F32):
-        tile = tile.operands[0]
+    """The load that `tile` is, give or take the cast to its product's type."""
+    for kind in ("keep", "cast"):
+        tile = tile.operands[0] if tile.kind == kind else tile
     is_narrow_float = tile.dtype.is_float and tile.dtype.size_bytes <= F32.size_bytes
     return tile.op if tile.kind == "load" and is_narrow_float else None
 
@@ -268,6 +268,5 @@ class Stage:
     def _single(self, here: Elements, place: Place) -> Value:
         if self._load and len(self._load.results[0].axes) == len(self._order):
             return self._converted(tensors.get(here, self._load, place, self._raw))
-        return ops.where(here.exists(self._order, place), here.at(self._tile, place), 0).to(
-            self._dtype
-        )
+        x = ops.where(here.exists(self._order, place), here.at(self._tile, place), 0)
+        return x.bits_as(self._dtype) if self._tile.dtype is self._dtype else x.to(self._dtype)
