@@ -5,6 +5,7 @@ import pytest
 from support.arrays import guarded, normal
 from support.running import LEVELS, runner
 
+import attnc
 from attnc.ir import ops
 from attnc.ir.builder import building
 from attnc.ir.dtypes import F16, F32, I32, INDEX
@@ -142,6 +143,30 @@ def test_two_kernels_joined_by_a_workspace(rng, way):
         x = rng.integers(-9, 9, length).astype(np.float32)
         subtract(x=x, out=(out := blank(length)), length=length)
         np.testing.assert_array_equal(out, x - x.sum())
+
+
+def test_a_wave_reads_what_the_last_one_wrote(way):
+    """Each item adds two of the last wave's sums, by way of its thread's own place."""
+    with building() as builder:
+        sums = builder.declare(Tensor("sums", I32, 3, 2, True))
+        waves, wave, threads = map(builder.scalar, ("waves", "wave", "threads"))
+        own = builder.declare(Tensor("own", I32, 2, 1, True, (threads, ops.const(512))))
+
+        def add(item):
+            last, at, worker = item // wave, item % wave, ops.worker()
+            i = ops.iota(ops.span("element", 512, 512))
+            ops.store(own, [worker, i], ops.load(sums, [last, (at + 1) % wave, i]))
+            total = ops.load(own, [worker, i]) + ops.load(sums, [last, at, i])
+            ops.store(sums, [last + 1, at, i], total)
+
+        builder.kernel("add", waves * wave, add, wave=wave)
+        run = runner(builder.finish("tile"), *way)
+    waves = 2000 if way[0] == "native" else 2
+    sums = np.zeros((waves + 1, 3, 512), np.int32)
+    sums[0] = np.arange(3 * 512).reshape(3, -1) * 2 + 1
+    attnc.set_num_threads(3)
+    run(sums=sums, waves=waves, wave=3, threads=3)
+    np.testing.assert_array_equal(sums[1:], sums[:-1] + np.roll(sums[:-1], -1, 1))
 
 
 def test_tiles_that_trade_places_in_a_loop(way):

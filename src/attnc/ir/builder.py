@@ -55,14 +55,21 @@ class Builder:
         return self.pure("param", (), (dtype, ()), name=name).named(name)
 
     def kernel(
-        self, name: str, items: Operand, body: Callable[[Value], object], threads: int = 1
+        self,
+        name: str,
+        items: Operand,
+        body: Callable[[Value], object],
+        threads: int = 1,
+        wave: Value | None = None,
     ) -> None:
         def run(item: Value) -> Sequence[Value]:
             body(item.named("item"))
             return ()
 
         count = self.value(items, INDEX)
-        self._kernels.append(Kernel(name, count, self.block([(INDEX, ())], run), threads))
+        self._kernels.append(
+            Kernel(name, count, self.block([(INDEX, ())], run), threads, wave=wave)
+        )
 
     def finish(self, level: Level, results: Sequence[Value] = ()) -> Program:
         """The program, less what nothing uses. The prelude yields `results`."""

@@ -235,6 +235,7 @@ class Kernel:
     """`body` runs once for each item below `items`, in any order and on any thread.
 
     On a GPU, a workgroup of `threads` runs each item, and `offsets_bytes` places its buffers.
+    On a CPU the items may come in waves of `wave`, of which each begins once the last has ended.
     """
 
     name: str
@@ -242,6 +243,7 @@ class Kernel:
     body: Block
     threads: int = 1
     offsets_bytes: Mapping[Shared, int] = field(default_factory=dict)
+    wave: Value | None = None
 
     @property
     def shared_bytes(self) -> int:

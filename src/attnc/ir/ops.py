@@ -102,6 +102,11 @@ def present(tensor: Tensor) -> Value:
     return current().pure("present", (), (BOOL, ()), tensor=tensor)
 
 
+def worker() -> Value:
+    """On a CPU, which thread runs this item: a number below the scalar `threads`."""
+    return current().add("worker", [], [(INDEX, ())], {})[0]
+
+
 def stride(tensor: Tensor, dim: int) -> Value:
     """In bytes. It is zero along a dimension that is broadcast."""
     return current().pure("stride", (), (INDEX, ()), tensor=tensor, dim=dim)

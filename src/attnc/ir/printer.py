@@ -72,7 +72,8 @@ class Printer:
         lines += map(self.tensor, program.workspaces)
         for kernel in program.kernels:
             item, items = self.names(kernel.body.arguments), self.name(kernel.items)
-            lines += ["", f"kernel {kernel.name} for {item} below {items}"]
+            waves = "" if kernel.wave is None else f" in waves of {self.name(kernel.wave)}"
+            lines += ["", f"kernel {kernel.name} for {item} below {items}{waves}"]
             lines += self.block(kernel.body, "  ")
         return "\n".join(lines) + "\n"
 

@@ -12,7 +12,9 @@ _EFFECTS |= {"clear_tile", "load_tile", "multiply_tiles", "store_tile"}
 
 def prune(program: Program) -> Program:
     used: set[Value] = {size for tensor in program.workspaces for size in tensor.shape or ()}
-    used.update(kernel.items for kernel in program.kernels)
+    used.update(
+        x for kernel in program.kernels for x in (kernel.items, kernel.wave) if x is not None
+    )
     kernels = tuple(replace(kernel, body=live(kernel.body, used)) for kernel in program.kernels)
     return replace(program, kernels=kernels, prelude=live(program.prelude, used))
 

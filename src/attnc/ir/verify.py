@@ -27,10 +27,10 @@ ELEMENTWISE |= {"fraction": 1, "scale": 2}
 
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
-    "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract"},
+    "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract", "worker"},
     "lane": _COMMON
     | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
-    | {"regroup", "fraction", "scale", "multiply", *ON_TILES},
+    | {"regroup", "fraction", "scale", "multiply", "worker", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"},
@@ -46,7 +46,7 @@ class MalformedProgram(Exception):
 def verify(program: Program) -> Program:
     visible = _check_block(program.prelude, set(), program.level)
     for kernel in program.kernels:
-        if kernel.items not in visible:
+        if not {kernel.items, kernel.wave} - {None} <= visible:
             raise MalformedProgram(f"the item count of {kernel.name} is not in the prelude")
         _check_block(kernel.body, visible, program.level)
     return program

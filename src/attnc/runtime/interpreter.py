@@ -148,6 +148,8 @@ class _Machine:
                 return attrs["value"]
             case "poll":
                 return None
+            case "worker":
+                return 0
             case "param":
                 return self._scalars[attrs["name"]]
             case "present":

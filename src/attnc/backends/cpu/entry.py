@@ -2,7 +2,8 @@
 
 Items are numbered through all of a program's kernels. A thread that finds a kernel exhausted
 waits until the items that others have claimed are done. It never waits for a thread to arrive,
-so any number of threads, at any times, give the same result.
+so any number of threads, at any times, give the same result. It waits likewise before an item of a
+later wave.
 
 After STOP an item returns at its next `poll`, and counts as done. No other is begun: a thread
 claims all that are left and counts them too, so those who wait go on in the usual way.
@@ -10,9 +11,12 @@ claims all that are left and counts them too, so those who wait go on in the usu
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from attnc.backends import abi
 from attnc.backends.llvm.writer import vector_literal
 from attnc.backends.targets.cpu import Cpu
+from attnc.ir.nodes import Kernel
 
 # Denormal numbers cost a hundred cycles each on some processors. These lines make the thread
 # treat them as zero, and put the caller's settings back.
@@ -111,7 +115,8 @@ ask.{k}:
   br i1 %goes_on.{k}, label %work.{k}, label %give_up.{k}
 work.{k}:
   %item.{k} = sub i64 %ticket.{next}, %first.{k}
-  call void @kernel{k}(ptr %block, ptr %arena, i64 %item.{k})
+{joining}
+  call void @kernel{k}(ptr %block, ptr %arena, i64 %item.{k}, i64 %thread)
   br label %next.{k}
 give_up.{k}:
   %taken.{k} = atomicrmw max ptr %claimed, i64 %first.{next} monotonic
@@ -119,7 +124,8 @@ give_up.{k}:
   br label %next.{k}
 next.{k}:
   %skipped.{k} = phi i64 [0, %work.{k}], [%left.{k}, %give_up.{k}]
-  %others.{k} = add i64 %done.{k}, %skipped.{k}
+  %untold.{k} = phi i64 [{untold}, %work.{k}], [%done.{k}, %give_up.{k}]
+  %others.{k} = add i64 %untold.{k}, %skipped.{k}
   %more.{k} = add i64 %others.{k}, 1
   %another.{k} = atomicrmw add ptr %claimed, i64 1 monotonic
   br label %claim.{k}
@@ -128,8 +134,22 @@ end.{k}:
   call void @wait(ptr %block, i64 %first.{next})
   br label %begin.{next}"""
 
+# A thread tells of the items that it has done, since others may be waiting for them too.
+_JOIN_WAVE = """\
+  %wave.{k} = call i64 @wave{k}(ptr %block)
+  %ahead.{k} = urem i64 %item.{k}, %wave.{k}
+  %earlier.{k} = sub i64 %ticket.{next}, %ahead.{k}
+  %told.{k} = atomicrmw add ptr %finished, i64 %done.{k} release
+  call void @wait(ptr %block, i64 %earlier.{k})"""
 
-def entry_function(name: str, kernels: int, target: Cpu, *, uses_tiles: bool) -> str:
+
+def _claiming(k: int, kernel: Kernel) -> str:
+    if kernel.wave is None:
+        return _KERNEL.format(k=k, next=k + 1, joining="", untold=f"%done.{k}")
+    return _KERNEL.format(k=k, next=k + 1, joining=_JOIN_WAVE.format(k=k, next=k + 1), untold=0)
+
+
+def entry_function(name: str, kernels: Sequence[Kernel], target: Cpu, *, uses_tiles: bool) -> str:
     settings = [_FLUSH.get(target.architecture, ("", "", "")), *[_TILES] * uses_tiles]
     flush, restore, declarations = map("\n".join, zip(*settings, strict=True))
     return _ENTRY.format(
@@ -138,6 +158,6 @@ def entry_function(name: str, kernels: int, target: Cpu, *, uses_tiles: bool) ->
         flush=flush,
         restore=restore,
         declarations=declarations,
-        count=kernels,
-        kernels="\n".join(_KERNEL.format(k=k, next=k + 1) for k in range(kernels)),
+        count=len(kernels),
+        kernels="\n".join(_claiming(*each) for each in enumerate(kernels)),
     )

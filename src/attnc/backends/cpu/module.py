@@ -51,14 +51,16 @@ def cpu_module(program: Program, target: Cpu, name: str = abi.ENTRY) -> str:
 
     functions = [function(f"i64 @{name}_workspace(ptr %block)", program.prelude.yields)]
     for position, kernel in enumerate(program.kernels):
-        arguments = "ptr noalias %block, ptr noalias align 64 %arena, i64 %item"
+        arguments = "ptr noalias %block, ptr noalias align 64 %arena, i64 %item, i64 %thread"
         functions += [
             f"; {kernel.name}",
             function(f"internal i64 @items{position}(ptr %block)", (kernel.items,)),
             function(f"internal void @kernel{position}({arguments}) noinline", (), kernel.body),
         ]
+        if kernel.wave is not None:
+            functions.append(function(f"internal i64 @wave{position}(ptr %block)", (kernel.wave,)))
     uses_tiles = any(op.name in ON_TILES for x in program.kernels for op in x.body.walk())
-    functions.append(entry_function(name, len(program.kernels), target, uses_tiles=uses_tiles))
+    functions.append(entry_function(name, program.kernels, target, uses_tiles=uses_tiles))
     widths = '"min-legal-vector-width"="512" "prefer-vector-width"="512"'
     attributes = f'attributes #0 = {{ nounwind "no-builtins" "no-stack-arg-probe" {widths} }}'
     parts = [f'target triple = "{target.triple}"', *functions, *declarations, attributes]
@@ -86,6 +88,8 @@ class _CpuWriter(FunctionWriter):
         if op.name == "poll":
             self._poll()
             return None
+        if op.name == "worker":
+            return "%thread"
         if op.name == "regroup":
             return self.bits(self.typed(op.operands[0]), type_of(op.results[0]))
         if op.name in ("fraction", "scale"):

@@ -126,6 +126,8 @@ class Evaluator:
                 return ops.const(tile.constant, tile.dtype)
             case "param":
                 return current().scalar(op.attrs["name"], tile.dtype)
+            case "worker":
+                return ops.worker()
             case "present":
                 return ops.present(op.attrs["tensor"])
             case "stride":

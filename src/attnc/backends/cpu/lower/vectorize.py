@@ -35,7 +35,8 @@ def vectorize(
         for kernel, steps, plan in zip(program.kernels, placed, plans, strict=True):
             context.slots = plan
             body = functools.partial(_block, context, kernel.body, steps)
-            builder.kernel(kernel.name, context.scalars[kernel.items], body)
+            wave = None if kernel.wave is None else context.scalars[kernel.wave]
+            builder.kernel(kernel.name, context.scalars[kernel.items], body, wave=wave)
         return builder.finish("lane", [workspace_bytes])
 
 
