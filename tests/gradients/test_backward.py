@@ -15,7 +15,7 @@ from support.sparse_masks import SMALL_TILES, SPARSE
 
 import attnc
 from attnc.backends.targets.cpu import host
-from attnc.calls import gradients
+from attnc.calls import broadcasts, gradients
 from attnc.calls import plan as execute
 from attnc.compiler.search import search
 from attnc.runtime.binder import effect, forget_calls
@@ -208,25 +208,45 @@ def test_bits_depend_on_neither_the_threads_nor_the_rest_of_the_batch(rng):
             assert_same_bits(a[batch], b)
 
 
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        (900, {"window": (None, 5000)}),
+        (2600, {"window": (70, 3)}),
+        (2600, {"window": (1500, 0), "q_offset": -300}),
+        (2600, {"window": (9, 9), "q_offset": 700}),
+        (1400, {"mask_mod": lambda b, h, p, key: p // 500 == key // 200 - 1}),
+    ],
+    ids=["all", "window", "last keys unseen", "first keys unseen", "mod"],
+)
+def test_strips_of_a_long_sequence_change_no_bits(rng, keys, options):
+    arrays = qkv(rng, 2300, keys, batch=(1,), heads=1, group=2)
+    options = {"q_offset": 0} | options
+    attnc.set_num_threads(3)
+    in_strips = check_gradients(*arrays, **options)
+    attnc.set_num_threads(1)
+    for name, whole in both_passes(*arrays, **options)[0].items():
+        assert_same_bits(whole, in_strips[name])
+
+
 def interpreting(monkeypatch, level):
     """Backward passes run in the interpreter, which checks each access and poisons scratch."""
 
     def plan_for(call, options):
         plan = execute.plan_for(call, options)
-        if not call.op.backward:
-            return plan
         schedule, cpu = options.schedule or attnc.Schedule(), host()
         lowering = search(call.op, schedule, cpu, cpu.memory_limit_bytes).lowering
 
         @effect
         def launch(jobs, views):
             arena_bytes = lowering.arena_bytes if level == "lane" else 0
-            interpret(getattr(lowering, level), views, jobs[0].scalars, arena_bytes)
+            scalars = jobs[0].scalars | {"threads": 2}
+            interpret(getattr(lowering, level), views, scalars, arena_bytes)
 
         return plan._replace(device=SimpleNamespace(launch=launch))
 
     forget_calls()
-    monkeypatch.setattr(gradients, "plan_for", plan_for)
+    monkeypatch.setattr(broadcasts, "plan_for", plan_for)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +258,11 @@ def test_no_access_strays(rng, monkeypatch, level, schedule):
     options = {"mask": normal(rng, (9, 19)) * 300, "kv_lengths": [19, 4], "sinks": normal(rng, 2)}
     check_gradients(*(x.astype(np.float64) for x in arrays), schedule=schedule, **options)
     check_packed(rng, (5, 0, 3), (7, 2, 0), schedule=schedule)
+
+
+def test_no_access_strays_between_strips(rng, monkeypatch):
+    interpreting(monkeypatch, "tile")
+    check_packed(rng, (1100, 0, 3), (1200, 600, 0))
 
 
 @pytest.mark.parametrize("name", SPARSE)

@@ -15,6 +15,7 @@ from support.marks import first, thorough
 from support.targets import on_this_processor
 
 import attnc
+from attnc.calls import gradients
 from attnc.runtime.devices import processor
 
 MB = 1 << 20
@@ -72,6 +73,22 @@ def test_sdxl_at_full_size(shape):
     q = zeros(*shape, dtype=np.float16)
     attnc.attention(*[q[:, :20]] * 3)
     assert extra_bytes(attnc.attention, q, q, q) < 8 * MB
+
+
+@pytest.mark.parametrize(
+    ("heads", "length", "left", "copies"),
+    [(1, 100_000, 64, 3), (1, 32_768, None, 3), (64, 2048, 64, 0.5)],
+    ids=["window", "causal", "many heads"],
+)
+def test_the_backward_pass_keeps_few_copies_of_d_q(heads, length, left, copies):
+    def backward(x):
+        lse = zeros(*x.shape[:-1])
+        return gradients.backward(x, x, x, x, lse, x, window=(left, 0)).q
+
+    q = zeros(heads, length, 16)
+    backward(q[:, :600])
+    d_k_and_d_v = 2 * q.nbytes
+    assert extra_bytes(backward, q) - d_k_and_d_v < copies * q.nbytes + MB
 
 
 def test_pages_and_packed_sequences_are_not_gathered():

@@ -17,7 +17,7 @@ class Call(NamedTuple):
     Scalars: scale, v_scale, left, right, q_offset, from_end, fewest_queries; the op's switches; the
     numbers that mods captured, and the sizes of their tables.
     With dropout: seed_low, seed_high, drop_below and first_head. Backward: the op's further
-    operands, all_keys and cores.
+    operands and all_keys.
     """
 
     op: AttentionOp

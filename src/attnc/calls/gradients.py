@@ -20,8 +20,7 @@ from attnc.op.attention_op import PAGE, Backward
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import Library, is_array, library_of
 from attnc.runtime.arrays.view import View, view_of
-from attnc.runtime.binder import bound, effect, live, step
-from attnc.runtime.cores import thread_limit
+from attnc.runtime.binder import bound, effect, step
 
 
 class Dropout(NamedTuple):
@@ -195,7 +194,7 @@ def run_backward(
     operands = {f"d_{name}": of.operand for name, of in gradients.items()}
     out, d_out = (call.op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
     op = replace(call.op, out=out, regime="many", backward=Backward(d_out, **operands))
-    scalars = call.scalars | {"all_keys": not partial, "cores": live(thread_limit)()}
+    scalars = call.scalars | {"all_keys": not partial}
     call = Call(op, call.sizes, tensors, scalars)
     if entries is None:
         pairs = zip(written(call, options), gradients.values(), strict=True)
