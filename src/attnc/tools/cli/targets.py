@@ -38,8 +38,8 @@ def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
         runs = "yes"
     except DeviceError:
         runs = "no, compile or emulate" if target.can_be_emulated else "no, compile only"
-    products = ", ".join(matrix.name for matrix in target.matrices) or "multiply-adds"
-    return [name, f"{processor}, {products}", lanes, f"{target.memory_limit_bytes:,}", runs]
+    described = ", ".join([processor, *(matrix.name for matrix in target.matrices)])
+    return [name, described, lanes, f"{target.memory_limit_bytes:,}", runs]
 
 
 def _found(vendor: str) -> Iterator[str]:
