@@ -138,6 +138,21 @@ def test_an_iree_command_line(cli):
     assert report["target"] == "host"
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("triple", "processor", "target"),
+    [
+        ("x86_64-linux-gnu", "znver4", "znver4"),
+        ("aarch64-linux-gnu", "neoverse-v1", "neoverse-v1"),
+        ("aarch64-linux-gnu", "cortex-a76", "aarch64"),
+    ],
+)
+def test_a_known_processor_overrules_its_triple(cli, triple, processor, target, order):
+    flags = [f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={processor}"]
+    (report,) = json.loads(cli("explain", "plain.mlir", "--json", *flags[::order]).out)
+    assert report["target"] == target
+
+
 def test_a_chip_means_nothing_to_a_cpu_back_end(cli):
     flags = "--iree-hal-target-backends=llvm-cpu", "--iree-hip-target=gfx942"
     status, _, err = cli("run", "plain.mlir", *flags)

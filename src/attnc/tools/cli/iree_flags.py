@@ -17,14 +17,14 @@ _BACK_ENDS = {
     "cuda": "sm_80",
 }
 # Of several flags that name a target, the most exact wins.
-_DEVICE, _BACK_END, _PROCESSOR, _CHIP = range(4)
+_DEVICE, _BACK_END, _TRIPLE, _PROCESSOR, _CHIP = range(5)
 _TARGET_FLAGS = {
     "--device": _DEVICE,
     "--iree-hal-target-device": _DEVICE,
     "--iree-hal-target-backends": _BACK_END,
     "--iree-hal-local-target-device-backends": _BACK_END,
     "--iree-llvmcpu-target-cpu": _PROCESSOR,
-    "--iree-llvmcpu-target-triple": _PROCESSOR,
+    "--iree-llvmcpu-target-triple": _TRIPLE,
     "--iree-rocm-target": _CHIP,
     "--iree-rocm-target-chip": _CHIP,
     "--iree-hip-target": _CHIP,
@@ -72,6 +72,8 @@ def translated(arguments: Sequence[str]) -> list[str]:
     if {targets[x] for x in (_DEVICE, _BACK_END) if x in targets} in ({"host"}, {"scalar"}):
         targets.pop(_CHIP, None)  # IREE reads it only for the back end that it belongs to
         ignored += chips
+    if _PROCESSOR in targets:  # even `host` overrules it
+        targets.pop(_TRIPLE, None)
     targets = {exactness: name for exactness, name in targets.items() if name != "host"}
     if ignored:
         tell(f"note: Ignored IREE's flags {', '.join(dict.fromkeys(ignored))}.")
@@ -83,9 +85,9 @@ def translated(arguments: Sequence[str]) -> list[str]:
 def _target(flag: str, value: str) -> str | None:
     if _TARGET_FLAGS[flag] == _CHIP:
         return value
+    if _TARGET_FLAGS[flag] == _TRIPLE:
+        return "aarch64" if value.startswith(("aarch64", "arm64")) else None
     if _TARGET_FLAGS[flag] == _PROCESSOR:
-        if value.startswith(("aarch64", "arm64")):
-            return "aarch64"
         return value if value in (*PORTABLE, "host") else None
     name = value.partition("://")[0].partition("[")[0]
     if name not in _BACK_ENDS:
