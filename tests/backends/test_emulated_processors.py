@@ -18,9 +18,14 @@ import attnc
 from attnc.calls import gradients
 from attnc.runtime.arrays.view import View
 
-UNITS = {"x86-64-v4": ("bf16", "vfmadd231ps"), "aarch64": ("bf16", "fmla")}
+UNITS = {
+    "sapphirerapids": ("bf16", "tdpbf16ps"),
+    "graniterapids": ("f16", "tdpfp16ps"),
+    "znver4": ("bf16", "vdpbf16ps"),
+    "neoverse-v1": ("bf16", "bfmmla"),
+}
 each_unit = pytest.mark.parametrize("target", UNITS)
-each_emulator = pytest.mark.parametrize("target", UNITS)
+each_emulator = pytest.mark.parametrize("target", ["znver4", "neoverse-v1"])
 
 
 @pytest.fixture
@@ -56,6 +61,9 @@ def test_the_unit_computes_the_forward_pass(rng, processor, target):
     forward(target, q, k, v, **options)
     [artifact] = processor.ran
     assert UNITS[target][1] in instructions_of(artifact)
+    processor.remove_units()
+    with pytest.raises(Fault, match="illegal instruction"):
+        forward(target, q, k, v, **options)
 
 
 @each_unit
@@ -86,6 +94,9 @@ def test_the_unit_computes_the_backward_pass(rng, processor, target, dtype):
     arrays = [*map(padded_rows, (q, k, v, *forward(target, q, k, v, **options), d_out)), d_lse]
     found = gradients.backward(*arrays, target=target, **options)
     assert_near(found._asdict(), expected, q.dtype)
+    processor.remove_units()
+    with pytest.raises(Fault, match="illegal instruction"):
+        gradients.backward(*arrays, target=target, **options)
 
 
 @each_unit
@@ -139,7 +150,7 @@ def test_packed_sequences(rng, processor, target, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
-@pytest.mark.parametrize("target", [thorough("x86-64-v4")])
+@pytest.mark.parametrize("target", [thorough("sapphirerapids")])
 def test_wider_types_on_a_processor_with_amx(rng, processor, target, dtype):
     q, k, v = qkv(rng, 67, 131, batch=(1,), d=65, dv=33, dtype=dtype)
     forward(target, q, k, v, causal=True, q_offset="end")

@@ -32,7 +32,7 @@ class EmulatedProcessor(Device):
 
     def launch(self, jobs, tensors):
         for job in jobs:
-            views = {**tensors, **getattr(job, "tensors", {})}
+            views = {**tensors, **job.tensors}
             _run(self, job.compiled, views, {**job.scalars, "threads": 1})
 
     def run(self, artifact, views, scalars):
