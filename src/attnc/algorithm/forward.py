@@ -35,7 +35,7 @@ _FEWEST_STAGING_ROWS = 48  # with fewer, copying K and V costs more than is save
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
         work = Forward(builder, op, tiling)
-        work.add_kernels("attend", lambda part: sweep(*part.tile, tiling, part.first, part.last))
+        work.add_kernels("attend", lambda x: sweep(*x.tile, x.tiling, x.first, x.last))
         return builder.finish("tile")
 
 
@@ -52,6 +52,7 @@ class Part(NamedTuple):
     tile: Tile
     first: Value
     last: Value
+    tiling: Tiling
 
 
 class _Parts(NamedTuple):
@@ -151,21 +152,26 @@ class Forward:
         rows = problem.coordinates(roles.query, first_row + ops.iota(row))
         return problem.coordinates(roles.batch, batch) | rows
 
-    def _with_tile(self, tile: Value, body: Callable[[Tile], None]) -> None:
-        tiling = self._tiling
+    def _with_tile(
+        self, tile: Value, body: Callable[[Tile, Tiling], None], taller: tuple[int, Tiling] | None
+    ) -> None:
         batch, first_row, stop, column_tile = self._locate(tile)
         entry = Entry(self.problem, batch)
         count = ops.minimum(entry.rows, stop) - first_row
 
-        def run() -> None:
+        def run(tiling: Tiling = self._tiling) -> None:
             row = ops.span("row", tiling.query_tile, count, across_lanes=tiling.rows_across_lanes)
             rows = run_of(entry, self._op.roles.query, row, first_row)
             if tiling.row_step:
                 rows = rows._replace(upcoming=self._following(tile, row))
             first_column = column_tile * tiling.value_tile
-            body(Tile(entry, rows, piece_of(entry, "value_dim", tiling.value_tile, first_column)))
+            columns = piece_of(entry, "value_dim", tiling.value_tile, first_column)
+            body(Tile(entry, rows, columns), tiling)
 
-        ops.when(count > 0, run)
+        if taller:
+            ops.when(count > taller[0], lambda: run(taller[1]), lambda: ops.when(count > 0, run))
+        else:
+            ops.when(count > 0, run)
 
     def _parts(self, entry: Entry) -> _Parts:
         tiling = self._tiling
@@ -183,21 +189,21 @@ class Forward:
         """Items count through tiles of rows, then tiles of value_dim, then parts of the keys."""
         index, number = unravel(item, [self.most_parts])
 
-        def whole(tile: Tile) -> None:
-            body(Part(item, tile, *self._key_range(tile)))
+        def whole(tile: Tile, tiling: Tiling) -> None:
+            body(Part(item, tile, *self._key_range(tile), tiling))
 
-        def split(tile: Tile) -> None:
+        def split(tile: Tile, tiling: Tiling) -> None:
             parts = self._parts(tile.entry)
             start = parts.first + number * parts.length
 
             def run() -> None:
                 first, last = self._key_range(tile)
                 first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
-                body(Part(item, tile, first, last))
+                body(Part(item, tile, first, last, tiling))
 
             ops.when(number < parts.number, run)
 
-        self._with_tile(index, whole if self._tiling.key_splits == 1 else split)
+        self._with_tile(index, whole if self._tiling.key_splits == 1 else split, self._tiling.taller)
 
     def _hand_in(self, part: Part, state: Softmax) -> None:
         if self._tiling.key_splits == 1:
@@ -210,7 +216,7 @@ class Forward:
         )
 
     def _combine(self, index: Value) -> None:
-        def run(tile: Tile) -> None:
+        def run(tile: Tile, tiling: Tiling) -> None:
             def add(part: Value, state: Sequence[Value]) -> Softmax:
                 places = self._places(tile, index * self.most_parts + part)
                 saved = Softmax(*(ops.load(tensor, indices) for tensor, indices in places))
@@ -223,7 +229,7 @@ class Forward:
             count = self._parts(tile.entry).number
             ops.when(count > 1, merge_all)
 
-        self._with_tile(index, run)
+        self._with_tile(index, run, None)
 
     def _places(self, tile: Tile, slot: Value) -> list[tuple[Tensor, list[Value]]]:
         indices = [slot, ops.iota(tile.rows.axis), ops.iota(tile.columns.axis)]

@@ -18,8 +18,12 @@ from attnc.op.schedule import Schedule, Tiling
 
 _MOST_SPLITS = 64
 _SHORTEST_SPLIT = 2048
-_REREAD_TILE_BYTES = 16 << 10
-_STREAMED_TILES_IN_CACHE = 12
+# Several rows read such a tile again from L1. One row gains too if the cache is stored as keys x
+# heads x dim, since a tile then falls into few sets of L2: with 64 KiB that took 1.6 times as long.
+_STREAMED_TILE_BYTES = 16 << 10
+# With more, packing K and V for a unit is quicker than reading them in place. On AMX, 4 rows read
+# 28 GB/s in place and 8 rows 16; packed, up to 16 rows read 18.
+_MOST_STREAMING_ROWS = 4
 _COMPACT_BYTES = 512
 _TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
 _MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
@@ -62,7 +66,13 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling
             yield packed(op, tiling, unit)
         if across:
             yield _staged(op, tiling)
-        yield tiling if across else replace(tiling, cached_bytes=target.cache_bytes)
+            yield tiling
+            continue
+        streaming = replace(tiling, cached_bytes=target.cache_bytes)
+        if unit and unit.pieces(op.k.dtype) == 1 and row > 2 * _MOST_STREAMING_ROWS and tiling.fused:
+            taller = packed(op, replace(streaming, rows_across_lanes=True), unit)
+            yield replace(streaming, taller=(_MOST_STREAMING_ROWS, taller))
+        yield streaming
 
 
 def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
@@ -96,11 +106,8 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
         time += 16 * repeats * head_dim / keys  # Q is loaded again
     if not tiling.rows_across_lanes:
         time += 16 * per_key / rows
-        # Several rows read a tile several times, so it should stay in L1. One row reads it once.
-        room = _REREAD_TILE_BYTES if rows > 1 else target.cache_bytes // _STREAMED_TILES_IN_CACHE
-        time *= 1 + sum(
-            _streaming(op, *x, keys, room) for x in ((op.k, head_dim), (op.v, value_dim))
-        )
+        time *= 1 + _streaming(op, op.k, head_dim, keys) + _streaming(op, op.v, value_dim, keys)
+        time *= 0.8 if tiling.taller else 1
         return 2 * time if op.regime == "many" else time
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     is_copied = tiling.stage_values or tiling.factor_type
@@ -115,12 +122,10 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     return time * (1 + (0.1 * share**2 if tiling.factor_type else 0.005 * share))
 
 
-def _streaming(
-    op: AttentionOp, operand: Operand, columns: int, keys: int, room_bytes: int
-) -> float:
+def _streaming(op: AttentionOp, operand: Operand, columns: int, keys: int) -> float:
     """The share of time lost in reading `operand` from memory, `keys` at a time."""
     run_bytes = keys * operand.dtype.size_bytes
     contiguous = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
     if not {*op.roles.key, SLOT}.isdisjoint(contiguous):
         return 400 / run_bytes  # memory is read fastest in long runs
-    return 0.1 * math.log2(max(1, run_bytes * columns / room_bytes))
+    return 0.1 * math.log2(max(1, run_bytes * columns / _STREAMED_TILE_BYTES))

@@ -35,7 +35,7 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Candidate]:
     cost = cpu_backward.cost if op.backward else cpu_forward.cost
     tilings = _tilings(op, schedule, target)
     found = (
-        Candidate(x, cost(op, x, target), _least_bytes(op, x), tactics=unit_of(x, target))
+        Candidate(x, cost(op, x, target), _least_bytes(op, x), tactics=unit_of(x.tallest, target))
         for x in tilings
     )
     return sorted(found, key=lambda x: x.cost)
@@ -66,7 +66,7 @@ def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
     """If it is the miss with some tiles larger, it needs no less memory."""
     a, b = candidate.tiling, miss.candidate.tiling
     alike = (a.rows_across_lanes, a.head_tile) == (b.rows_across_lanes, b.head_tile)
-    alike &= a.factor_type is b.factor_type
+    alike &= a.tallest.factor_type is b.tallest.factor_type
     larger = all(x >= y for x, y in zip(a.sizes, b.sizes, strict=True))
     return alike and larger and a.stage_values >= b.stage_values
 
@@ -83,10 +83,11 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
     tiling = chosen.candidate.tiling
     if not tiling.fused:
         yield "Three kernels pass all the scores through main memory."
-    if (unit := chosen.candidate.tactics) and tiling.factor_type:
+    if (unit := chosen.candidate.tactics) and (dtype := tiling.tallest.factor_type):
         name = f"AMX's {unit.name}" if unit.has_tiles else unit.name
-        parts = f", each in two parts of {unit.types[0]}" * (unit.pieces(tiling.factor_type) > 1)
-        yield f"Products use {name} on {tiling.factor_type}{parts}, and sum in f32."
+        parts = f", each in two parts of {unit.types[0]}" * (unit.pieces(dtype) > 1)
+        which = f" of more than {tiling.taller[0]} rows" if tiling.taller else ""
+        yield f"Products{which} use {name} on {dtype}{parts}, and sum in f32."
     if tiling.rows_across_lanes:
         yield "Rows lie across the lanes, so the softmax never adds one lane to another."
     else:

@@ -110,7 +110,12 @@ class Tiling:
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
     factor_type: DType | None = None  # in which products take Q, K and V, if not widened
     term_group: int = 1  # a product adds so many terms at once, and can leave none of them out
+    taller: tuple[int, Tiling] | None = None  # a tile of more than so many rows follows this one
     fused: bool = True
+
+    @property
+    def tallest(self) -> Tiling:
+        return self.taller[1] if self.taller else self
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

@@ -47,16 +47,24 @@ class Machine:
         return module
 
 
+def _few_passes(_: llvm.PassBuilder) -> llvm.ModulePassManager:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
 @cache
 @exclusive
-def cpu_machine(target: Cpu) -> Machine:
+def cpu_machine(target: Cpu, *, optimises: bool = True) -> Machine:
     flags = {f"+{feature}" for feature in target.features}
     if target.name not in PORTABLE and target.architecture == "x86_64":
         # A virtual machine may hide features that the model name implies.
         absent = set(llvm.get_host_cpu_features()) - target.features if host().features else ()
         flags.update(f"-{feature}" for feature in absent)
-    features, usual = ",".join(sorted(flags, reverse=True)), llvm.PassBuilder.getModulePassManager
-    return Machine(target.triple, usual, target.model, features, 2, "pic", "small")
+    features = ",".join(sorted(flags, reverse=True))
+    passes = llvm.PassBuilder.getModulePassManager if optimises else _few_passes
+    return Machine(target.triple, passes, target.model, features, 2, "pic", "small")
 
 
 def object_code(text: str, target: Cpu) -> bytes:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from attnc.backends.access import contiguous_axis, indices_of, lookahead, source_load, upcoming_of
+from attnc.backends.access import contiguous_axis, indices_of, is_free, lookahead, source_load, upcoming_of
 from attnc.backends.cpu.lower.fuse import fuse
 from attnc.backends.cpu.lower.orient import Orientation
 from attnc.backends.cpu.lower.products import Product
@@ -19,7 +19,7 @@ from attnc.backends.targets.cpu_units import Unit
 from attnc.ir import ops
 from attnc.ir.builder import building
 from attnc.ir.counts import log2
-from attnc.ir.dtypes import F32
+from attnc.ir.dtypes import F32, INDEX
 from attnc.ir.nodes import Axis, Block, Op, Value, union
 
 _WIDEST_TURN = 16  # a square of this side is transposed in registers
@@ -192,7 +192,8 @@ class _Placer:
         return {load: buffer}
 
     def _width(self, lane: Axis, value: Value, parts: list[Value]) -> int:
-        widest = max((part.dtype for part in parts), key=lambda dtype: dtype.size_bytes)
+        types = [part.dtype for part in parts if part.dtype is not INDEX or not is_free(part)]
+        widest = max(types or [INDEX], key=lambda dtype: dtype.size_bytes)
         panel = self._target.panel(value.dtype if value.dtype.is_float else widest)
         return min(panel, _WIDEST_NEST, 1 << log2(lane.size))
 
