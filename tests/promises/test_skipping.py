@@ -10,6 +10,7 @@ from support.running import interpreted
 from support.sparse_masks import SMALL_TILES, SPARSE
 
 import attnc
+from attnc.runtime import interpreter
 from attnc.runtime.checked_memory import CheckedMemory
 
 
@@ -99,3 +100,30 @@ def test_hidden_tiles_are_never_read(rng, monkeypatch, name):
     check(q, k, v, run=interpreted("tile"), schedule=SMALL_TILES, **options)
     assert 0 < elements["k"] <= tiles * 8 * 4
     assert 0 < elements["v"] <= tiles * 8 * 4
+
+
+STRIPED = {
+    "window": {"window": (9, 0)},
+    "mod": {"mask_mod": lambda b, h, p, key: (p // 16 == key // 16) & (p % 48 < 40)},
+    "mask": {"mask": np.equal.outer(np.arange(96) // 32, 2 - np.arange(96) // 32)},
+}
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("64-byte", "f32"), ("sapphirerapids", "bf16")])
+@pytest.mark.parametrize("name", STRIPED)
+def test_strips_of_rows_skip_what_only_the_others_see(rng, monkeypatch, name, target, dtype):
+    """One tile holds everything. Scratch memory starts as NaN, so what is skipped is not used."""
+    q, k, v = qkv(rng, 96, 96, batch=(), heads=1, d=2, dtype=dtype)
+    lanes, subtract = [], interpreter.ELEMENTWISE["sub"]
+
+    def counting(a, b):
+        lanes.append(np.size(a) * (np.asarray(a).dtype == np.float32))
+        return subtract(a, b)
+
+    monkeypatch.setitem(interpreter.ELEMENTWISE, "sub", counting)
+    run, schedule, counts = interpreted("lane", target), attnc.Schedule(96, 96), []
+    for options in ({}, STRIPED[name]):
+        lanes.clear()
+        check(q, k, v, run=run, schedule=schedule, **options)
+        counts.append(sum(lanes))
+    assert 0 < counts[1] < 0.7 * counts[0]

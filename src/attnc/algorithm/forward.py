@@ -15,8 +15,7 @@ from typing import NamedTuple
 from attnc.algorithm import softmax
 from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.mask_ranges import Survey, is_worth_a_survey
-from attnc.algorithm.mods import apply_formula
-from attnc.algorithm.scores import Run, piece_of, run_of, stages_values
+from attnc.algorithm.scores import Run, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.sweep import sweep
 from attnc.ir import ops
@@ -26,10 +25,6 @@ from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 _ITEMS_PER_THREAD = 4
-_KEYS_PER_QUERY = 16
-_SAMPLED_KEYS = 4
-_FEWEST_ROWS = 32
-_FEWEST_STAGING_ROWS = 48  # with fewer, copying K and V costs more than is saved
 
 
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
@@ -107,7 +102,7 @@ class Forward:
         if tiling.row_step is None:
             return ops.const(tiling.query_tile)
         threads = self.problem.scalar("threads")
-        fewest = ops.ceil_div(rows, self._tallest_tile())
+        fewest = ops.ceil_div(rows, tiling.query_tile)
         # Short tiles are slower, and are not needed if equal items already go round evenly.
         equal = others if self._op.hides_keys else others * fewest
         wanted = ops.ceil_div(threads * _ITEMS_PER_THREAD, others)
@@ -116,20 +111,6 @@ class Forward:
         tiles = ops.where(wanted > 1, ops.round_up(tiles, threads), tiles)
         even = ops.round_up(ops.ceil_div(rows, tiles), tiling.row_step)
         return ops.clamp(even, tiling.row_step, tiling.query_tile)
-
-    def _tallest_tile(self) -> Value:
-        """A tile works on every key that any of its rows sees, so few keys want few rows."""
-        problem, op, tiling = self.problem, self._op, self._tiling
-        if not (op.band or op.hides_by_row):
-            return ops.const(tiling.query_tile)
-        seen = _keys_of_last_query(problem) if op.hides_by_row else problem.size(op.names.key)
-        if op.band:
-            seen = ops.minimum(seen, problem.scalar("left") + problem.scalar("right"))
-        queries = seen // _KEYS_PER_QUERY
-        fewest = ops.where(stages_values(problem, tiling), _FEWEST_STAGING_ROWS, _FEWEST_ROWS)
-        per_query = problem.per_position(op.roles.query, op.names.query)
-        rows = ops.maximum(queries, _FEWEST_ROWS) * per_query + tiling.extra_rows
-        return ops.clamp(rows, fewest, tiling.query_tile)
 
     def _locate(self, tile: Value) -> tuple[Value, Value, Value, Value]:
         """Its batch entry, where its rows start and stop, and which tile of value_dim it has."""
@@ -203,7 +184,9 @@ class Forward:
 
             ops.when(number < parts.number, run)
 
-        self._with_tile(index, whole if self._tiling.key_splits == 1 else split, self._tiling.taller)
+        self._with_tile(
+            index, whole if self._tiling.key_splits == 1 else split, self._tiling.taller
+        )
 
     def _hand_in(self, part: Part, state: Softmax) -> None:
         if self._tiling.key_splits == 1:
@@ -273,19 +256,3 @@ class Forward:
             entry.store("sum", at, new.total)
 
         ops.when(columns.start.eq(0), store_rows)
-
-
-def _keys_of_last_query(problem: Problem) -> Value:
-    """Roughly how many it sees, from a few samples; zero if arrays have a say in that."""
-    op, keys = problem.op, problem.size(problem.op.names.key)
-    rule = op.mask_mod
-    if rule is None or op.mask or any(term.name in ("lookup", "axis") for term in rule):
-        return ops.const(0)
-    step = keys // _SAMPLED_KEYS
-
-    def sees(key: Value) -> Value:
-        at = {"p": keys - 1, "key": key}
-        return apply_formula(problem, rule, lambda term: ops.const(at.get(str(term.detail), 0)))
-
-    samples = (sees(step * number + step // 2) for number in range(_SAMPLED_KEYS))
-    return sum((ops.where(visible, step, 0) for visible in samples), ops.const(0))

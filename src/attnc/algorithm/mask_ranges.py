@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from attnc.algorithm.addressing import Entry, Problem, unravel
 from attnc.algorithm.scores import Run, mask_keeps, run_of
-from attnc.algorithm.sweep import trim
+from attnc.algorithm.trimming import trim
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import INDEX

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
 
-from attnc.algorithm.addressing import Coordinates, Entry, Problem
+from attnc.algorithm.addressing import Coordinates, Entry
 from attnc.algorithm.mods import apply_formula, formula_slope, narrowed
 from attnc.algorithm.softmax import Scores, Values
 from attnc.ir import ops
-from attnc.ir.dtypes import BOOL, I8, I32
+from attnc.ir.dtypes import I8, I32
 from attnc.ir.intervals import truth
-from attnc.ir.nodes import Axis, Value
+from attnc.ir.nodes import Axis, Reach, Value
 from attnc.op.attention_op import PAGE
 from attnc.op.formula import Term
 from attnc.op.schedule import Tiling
@@ -65,14 +65,6 @@ def mask_keeps(entry: Entry, rows: Run, keys: Run) -> Value:
     return mask.ne(-inf if mask.dtype.is_float else 0)
 
 
-def stages_values(problem: Problem, tiling: Tiling) -> Value:
-    """Whether V is copied before use. For some tilings that hangs on how far apart its keys lie."""
-    if tiling.compact_bytes is None:
-        return ops.const(tiling.stage_values, BOOL)
-    dim = problem.op.v.dims.index(problem.op.roles.key)
-    return abs(ops.stride(problem.tensors["v"], dim)) > tiling.compact_bytes
-
-
 class Scorer:
     """The owned run is of rows if its axis is named "row", and otherwise of keys."""
 
@@ -92,8 +84,9 @@ class Scorer:
         if self._op.hides_keys:
             truth(self.visible(nothing), (self.owned.axis, nothing.axis), thorough=False)
 
-    def streamed(self, start: Value, stop: Value) -> Run:
-        axis = ops.span("key" if self.owns_rows else "row", self.tiling.key_tile, stop - start)
+    def streamed(self, start: Value, stop: Value, reach: Reach | None = None) -> Run:
+        name = "key" if self.owns_rows else "row"
+        axis = ops.span(name, self.tiling.key_tile, stop - start, reach=reach)
         return run_of(self.entry, self._streamed_axes, axis, start)
 
     def first_term(self, start: Value) -> Value:
@@ -159,10 +152,8 @@ class Scorer:
 
     def values(self, keys: Run, columns: Run) -> Values:
         tile = self._stream("v", keys, columns)
-        staged = stages_values(self._problem, self.tiling)
-        if staged.constant:  # then one copy serves every use
-            return Values(ops.keep(tile).named("v"), ops.const(False, BOOL))
-        return Values(tile, staged, self.tiling.term_group > 1)
+        tile = ops.keep(tile).named("v") if self.tiling.stage_values else tile
+        return Values(tile, self.tiling.term_group > 1)
 
     def factor(self, name: str, run: Run, dims: Run) -> Value:
         """A streamed operand of a product."""

@@ -12,7 +12,7 @@ A hidden key is one whose score is minus infinity.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -53,8 +53,7 @@ class Scores(NamedTuple):
 
 class Values(NamedTuple):
     tile: Value
-    staged: Value  # whether the product should copy the tile into fast memory; it changes no result
-    takes_all: bool = False  # whether the quick product adds terms in groups, unlike the slow one
+    takes_all: bool  # whether the quick product adds terms in groups, unlike the slow one
 
 
 def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
@@ -115,18 +114,17 @@ def weigh(
     A hidden key weighs zero, but zero times NaN is NaN. So if a value is not finite, which is
     rare, a slower product leaves the hidden keys' terms out.
     """
-    tile, staged, takes_all = values
+    tile, takes_all = values
     wide = tile.to(weights.dtype)
 
     def product(factor: Value, only: Value | None = None) -> list[Value]:
         return [onto(contract(weights, factor, key, only).named("product"))]
 
-    def quick() -> Sequence[Value]:
-        return branch(staged, lambda: product(keep(tile).named("v")), lambda: product(tile))
-
     (spoiled,) = branch(some_hidden, lambda: [_not_finite(wide, key)], lambda: [const(False, BOOL)])
     if not takes_all:
-        return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), quick)[0]
+        return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), lambda: product(tile))[
+            0
+        ]
 
     # A row's bits must not hang on a hidden value, so the finite ones still go the quick way.
     def with_the_rest() -> list[Value]:

@@ -12,10 +12,11 @@ from attnc.algorithm.addressing import Entry
 from attnc.algorithm.dropout import dropped
 from attnc.algorithm.scores import Run, Scorer
 from attnc.algorithm.softmax import Softmax
+from attnc.algorithm.trimming import trim, trim_strips
 from attnc.ir import ops
-from attnc.ir.dtypes import BOOL, I32, INDEX
+from attnc.ir.dtypes import BOOL
 from attnc.ir.intervals import truth
-from attnc.ir.nodes import Axis, Value
+from attnc.ir.nodes import Reach, Value
 from attnc.op.schedule import Tiling
 
 Carried: TypeAlias = Sequence[Value]
@@ -67,8 +68,8 @@ def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visi
     op, tiling, owned = scorer.entry.problem.op, scorer.tiling, scorer.owned.axis
 
     def visit(tile_start: Value, carried: Carried) -> Carried:
-        def take(start: Value, stop: Value, mixed: Value) -> Carried:
-            return absorb(carried, scorer.streamed(start, stop), mixed)
+        def take(start: Value, stop: Value, mixed: Value, reach: Reach | None = None) -> Carried:
+            return absorb(carried, scorer.streamed(start, stop, reach), mixed)
 
         start = ops.maximum(tile_start, scorer.first_term(first))
         stop = ops.minimum(tile_start + tiling.key_tile, last)
@@ -78,15 +79,23 @@ def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visi
         visible = scorer.visible(run)
         always, maybe = truth(visible, (owned, run.axis), thorough=False)
         if not (op.mask or op.mask_mod):  # a band has already set `first` and `last`
-            return take(start, stop, ~always)
+            if not tiling.strip:
+                return take(start, stop, ~always)
+            reach = trim_strips(scorer, run, always)[1]
+            return take(start, stop, ~always, reach._replace(origin=ops.const(0)))
 
         def look_closer() -> Carried:
             if not tiling.trims:
                 by_all, by_some = truth(visible, (owned, run.axis), thorough=True)
                 return ops.branch(by_some, lambda: take(start, stop, ~by_all), lambda: carried)
-            skipped, kept, mixed = trim(visible, owned, run.axis, tiling.term_group)
+            if tiling.strip:
+                seen, reach = trim_strips(scorer, run, always)
+            else:
+                seen, reach = trim(visible, owned, run.axis, tiling.term_group), None
             return ops.branch(
-                skipped < kept, lambda: take(start + skipped, start + kept, mixed), lambda: carried
+                seen.begin < seen.end,
+                lambda: take(start + seen.begin, start + seen.end, seen.is_mixed, reach),
+                lambda: carried,
             )
 
         return ops.branch(maybe, look_closer, lambda: carried)
@@ -130,17 +139,3 @@ def on_grid(first: Value, last: Value, step: int, state: Carried, visit: Visit) 
     """Steps start at multiples of `step`, so a row's bits do not depend on the rows beside it."""
     start = ops.where(first < last, first - first % step, last)
     return ops.loop(start, last, step, state, visit)
-
-
-def trim(visible: Value, row: Axis, key: Axis, step: int = 1) -> tuple[Value, Value, Value]:
-    """Where the keys that some row sees begin and end, and whether any between is hidden.
-
-    They begin at a multiple of `step`.
-    """
-    by_all, by_some = truth(visible, (row,), thorough=True)
-    index = ops.iota(key, I32)
-    begin = ops.reduce("min", ops.where(by_some, index, key.size), key)
-    begin -= begin % step
-    end = ops.reduce("max", ops.where(by_some, index + 1, 0), key)
-    clear = ops.reduce("add", by_all.to(I32), key)
-    return begin.to(INDEX), end.to(INDEX), clear < end - begin

@@ -1,7 +1,7 @@
 """Attention as matmul, softmax, matmul: three kernels, with all the scores in memory between them.
 
 This is what fusing is measured against, so it differs from the forward pass in nothing else. It
-has the same items, skips the same ranges of keys, and leaves the division to the last kernel.
+has the same items, skips the same ranges of keys for each, and divides in the last kernel.
 
     score       scores = q k^T, with everything that changes or hides one
     softmax     peak = max(scores), weights = exp(scores - peak), total = sum(weights)

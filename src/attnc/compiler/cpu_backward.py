@@ -38,8 +38,8 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Tiling]:
         [min(schedule.head_tile, widest)] if schedule.head_tile else pieces,
         [min(schedule.value_tile, widest)] if schedule.value_tile else pieces,
     )
-    plain = [Tiling(*each, rows_across_lanes=True, stage_keys=True) for each in sizes]
-    return [packed(op, tiling, unit) for tiling in plain if unit] + plain
+    ways = [*([packed(op, unit)] if unit else []), {"stage_keys": True}]
+    return [Tiling(*each, rows_across_lanes=True, **way) for each in sizes for way in ways]
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:

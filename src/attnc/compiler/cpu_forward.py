@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from attnc.backends.targets.cpu import Cpu
-from attnc.compiler.cpu_units import packed, product_cost, unit_for
+from attnc.compiler.cpu_units import packed, product_cost, unit_for, unit_of
 from attnc.ir.counts import log2, round_up
 from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
 from attnc.op.schedule import Schedule, Tiling
@@ -24,9 +24,7 @@ _STREAMED_TILE_BYTES = 16 << 10
 # With more, packing K and V for a unit is quicker than reading them in place. On AMX, 4 rows read
 # 28 GB/s in place and 8 rows 16; packed, up to 16 rows read 18.
 _MOST_STREAMING_ROWS = 4
-_COMPACT_BYTES = 512
-_TYPICAL_VISIBLE_KEYS = 256  # under a rule that the compiler cannot see the end of
-_MANY_VISIBLE_KEYS = 1024  # where tiles shrink at run time unless rows see at least so many
+_MOST_STRIPS = 16
 
 
 def _halvings(size: int) -> list[int]:
@@ -49,45 +47,45 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling
     else:
         rows = _halvings(max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS)
         keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]
-    splits = schedule.key_splits or (1 if many else _MOST_SPLITS)
-    shortest_split = 1 if schedule.key_splits else _SHORTEST_SPLIT
-    for row, key, head, value in itertools.product(
-        [schedule.query_tile] if schedule.query_tile else rows,
-        [schedule.key_tile] if schedule.key_tile else keys,
-        _pieces(schedule.head_tile, op.head_dim),
-        _pieces(schedule.value_tile, op.value_dim),
-    ):
-        across = row > FEW_ROWS or (many and row >= target.lanes(op.sum_type))
-        shrinks = across and splits == 1 and schedule.query_tile is None and row > panel
-        row_step = panel if shrinks else None
-        tiling = Tiling(row, key, head, value, splits, shortest_split, across, row_step)
-        tiling = replace(tiling, fused=schedule.fused is not False)
-        if across and unit:
-            yield packed(op, tiling, unit)
-        if across:
-            yield _staged(op, tiling)
-            yield tiling
-            continue
-        streaming = replace(tiling, cached_bytes=target.cache_bytes)
-        if unit and unit.pieces(op.k.dtype) == 1 and row > 2 * _MOST_STREAMING_ROWS and tiling.fused:
-            taller = packed(op, replace(streaming, rows_across_lanes=True), unit)
-            yield replace(streaming, taller=(_MOST_STREAMING_ROWS, taller))
-        yield streaming
+    for row in [schedule.query_tile] if schedule.query_tile else rows:
+        ways = list(_ways(op, schedule, target, row))
+        for sizes in itertools.product(
+            [schedule.key_tile] if schedule.key_tile else keys,
+            _pieces(schedule.head_tile, op.head_dim),
+            _pieces(schedule.value_tile, op.value_dim),
+        ):
+            for way, taller in ways:
+                tall = taller and (_MOST_STREAMING_ROWS, Tiling(row, *sizes, **taller))
+                yield Tiling(row, *sizes, **way, taller=tall or None)
 
 
-def _staged(op: AttentionOp, tiling: Tiling) -> Tiling:
-    """V is read by columns, and at many strides a column falls into a few sets of L1.
-
-    Copying it costs a tall tile little. Under a mask or a mod tiles are short, and it is worth
-    a second version of the product to avoid the copy when the stride allows.
-    """
-    may_avoid = op.hides_by_row and op.v.dtype is op.sum_type and op.roles.key in op.v.dims
-    return replace(
-        tiling,
-        stage_keys=PAGE in op.indirect,
-        stage_values=True,
-        compact_bytes=_COMPACT_BYTES if may_avoid else None,
-    )
+def _ways(
+    op: AttentionOp, schedule: Schedule, target: Cpu, rows: int
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """A tiling's fields other than its sizes, and those of its taller form if it has one."""
+    panel, many, unit = target.panel(op.sum_type), op.regime == "many", unit_for(op, target)
+    common: dict[str, Any] = {
+        "key_splits": schedule.key_splits or (1 if many else _MOST_SPLITS),
+        "shortest_split": 1 if schedule.key_splits else _SHORTEST_SPLIT,
+        "fused": schedule.fused is not False,
+    }
+    across = common | {"rows_across_lanes": True}
+    if rows <= FEW_ROWS and not (many and rows >= target.lanes(op.sum_type)):
+        cached = {"cached_bytes": target.cache_bytes}
+        # A group of 8 is one register block, and streams as fast as it would be packed.
+        if unit and unit.pieces(op.k.dtype) == 1 and rows > 8 and common["fused"]:
+            yield common | cached, across | cached | packed(op, unit)
+        yield common | cached, {}
+        return
+    if rows > panel:
+        across["strip"] = round_up(-(-rows // _MOST_STRIPS), panel)
+        if common["key_splits"] == 1 and schedule.query_tile is None:
+            across["row_step"] = panel
+    if unit:
+        yield across | packed(op, unit), {}
+    # V is read by columns, and at many strides a column falls into a few sets of L1.
+    yield across | {"stage_keys": PAGE in op.indirect, "stage_values": True}, {}
+    yield across, {}
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
@@ -100,6 +98,8 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     time = repeats * terms * product_cost(tiling, target, keys, dims)
     time += value_dim * product_cost(tiling, target, columns, keys)
     time += 16.0 * repeats  # the softmax
+    if (unit := unit_of(tiling, target)) and tiling.factor_type not in unit.types:
+        time += 12  # splitting the weights; at head_dim 16 that took all that AMX saved
     time += 6 * repeats * head_dim / dims + 6 * value_dim / keys  # the ends of register blocks
     time += 400 * repeats * target.lanes(op.sum_type) / (rows * keys)  # the start of a tile
     if dims < head_dim:
@@ -112,10 +112,8 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     time += 6 * per_key / rows  # K and V come from further away, once for each tile of rows
     is_copied = tiling.stage_values or tiling.factor_type
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if is_copied else 1.05)
-    if op.hides_by_row:
-        # A tile works on every key that any of its rows sees.
-        seen = _MANY_VISIBLE_KEYS if tiling.row_step else _TYPICAL_VISIBLE_KEYS
-        time *= 1 + rows / max(op.static_sizes.get(GROUP, 1), 1) / 2 / seen
+    if op.hides_keys:  # strips that see nothing of a tile still take some time over it
+        time *= 1 + rows / 8192
     elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
     share = elements * op.sum_type.size_bytes / target.cache_bytes
     # Multiply-adds leave time to fetch from further away, and a unit does not.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import Any
 
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
@@ -20,8 +20,8 @@ def _speed(unit: Unit, dtype: DType) -> float:
     return min(unit.speed, _MOST_SPEED) / products if products else 0
 
 
-def _fastest(dtype: DType | None, target: Cpu) -> Unit | None:
-    return choose(target.matrices, dtype, lambda unit, dtype: _speed(unit, dtype) > 1.5)
+def _fastest(dtype: DType | None, units: tuple[Unit, ...]) -> Unit | None:
+    return choose(units, dtype, lambda unit, dtype: _speed(unit, dtype) > 1.5)
 
 
 def _factor_type(op: AttentionOp) -> DType | None:
@@ -31,18 +31,16 @@ def _factor_type(op: AttentionOp) -> DType | None:
 
 
 def unit_for(op: AttentionOp, target: Cpu) -> Unit | None:
-    return _fastest(_factor_type(op), target)
+    return _fastest(_factor_type(op), target.matrices)
 
 
 def unit_of(tiling: Tiling, target: Cpu) -> Unit | None:
-    return _fastest(tiling.factor_type, target)
+    return _fastest(tiling.factor_type, target.matrices) if tiling.factor_type else None
 
 
-def packed(op: AttentionOp, tiling: Tiling, unit: Unit) -> Tiling:
-    """`tiling` with its products on `unit`. Packing an operand takes the place of staging it."""
-    extra_rows = 64 if unit.has_tiles else 16
-    narrow = replace(tiling, factor_type=_factor_type(op), term_group=unit.k)
-    return replace(narrow, stage_keys=False, extra_rows=extra_rows)
+def packed(op: AttentionOp, unit: Unit) -> dict[str, Any]:
+    """The fields of a tiling whose products are on `unit`. Packing takes the place of staging."""
+    return {"factor_type": _factor_type(op), "term_group": unit.k}
 
 
 def product_cost(tiling: Tiling, target: Cpu, rows: int, terms: int) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from attnc.ir.dtypes import DType
 
@@ -22,16 +22,39 @@ class Axis:
     rest are never loaded, stored or reduced. So a ragged edge needs no mask in the program.
 
     `across_lanes` asks a lowering to lay the axis along its vectors. It changes no result.
+    Nor does `reach`.
     """
 
     name: str
     size: int
     extent: Value | None = None
     across_lanes: bool = False
+    reach: Reach | None = None
     serial: int = field(default_factory=_serial.__next__)
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def scalars(self) -> list[Value]:
+        """All that describes it at run time."""
+        return [x for x in (self.extent, *(self.reach or ())) if isinstance(x, Value)]
+
+
+class Reach(NamedTuple):
+    """A promise that each strip of another axis needs only some positions of this one.
+
+    Beyond those, its terms add nothing to any sum or maximum along this axis, so a lowering may
+    leave them uncomputed. There are at most 16 strips, and each has 4 bits in `firsts` and `lasts`:
+    its first and its last step. Steps are counted from `origin` positions before the axis begins.
+    """
+
+    other: Axis
+    strip: int
+    step: int
+    origin: Value
+    firsts: Value
+    lasts: Value
 
 
 Axes: TypeAlias = tuple[Axis, ...]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from attnc.ir.builder import current
 from attnc.ir.dtypes import BOOL, F32, F64, INDEX, DType
-from attnc.ir.nodes import Axes, Axis, Operand, Tensor, Value, lane_axes, union
+from attnc.ir.nodes import Axes, Axis, Operand, Reach, Tensor, Value, lane_axes, union
 
 Reduction = Literal["add", "max", "min", "or", "and"]
 
@@ -16,10 +16,12 @@ def const(number: Operand, dtype: DType = INDEX) -> Value:
     return current().value(number, dtype)
 
 
-def span(name: str, size: int, extent: Operand, *, across_lanes: bool = False) -> Axis:
+def span(
+    name: str, size: int, extent: Operand, *, across_lanes: bool = False, reach: Reach | None = None
+) -> Axis:
     """An axis with room for `size` positions, of which the first `extent` exist."""
     extent = const(extent)
-    return Axis(name, size, None if extent.constant == size else extent, across_lanes)
+    return Axis(name, size, None if extent.constant == size else extent, across_lanes, reach)
 
 
 def extent_of(axis: Axis) -> Value:

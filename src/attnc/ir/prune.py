@@ -28,7 +28,7 @@ def live(block: Block, used: set[Value]) -> Block:
             continue
         used.update(op.operands)
         for value in op.results:
-            used.update(axis.extent for axis in value.axes if axis.extent is not None)
+            used.update(x for axis in value.axes for x in axis.scalars)
         if op.blocks:
             op = op.changed(blocks=tuple(live(inner, used) for inner in op.blocks))
         kept.append(op)

@@ -55,7 +55,7 @@ def verify(program: Program) -> Program:
 def _check_block(block: Block, outer: set[Value], level: str) -> set[Value]:
     visible = outer | set(block.arguments)
     for op in block.ops:
-        extents = [a.extent for x in op.results for a in x.axes if a.extent is not None]
+        extents = [each for x in op.results for axis in x.axes for each in axis.scalars]
         if op.name not in LEGAL[level]:
             raise MalformedProgram(f"{op.name} is not an operation of {level} IR")
         if not visible.issuperset([*op.operands, *extents]):

@@ -133,11 +133,11 @@ class AttentionOp:
     def static_count(self, axes: tuple[str, ...]) -> int:
         return math.prod(self.static_sizes[axis] for axis in axes)
 
-    @property
+    @lazy_property
     def head_dim(self) -> int:
         return self.static_count(self.roles.head_dim)
 
-    @property
+    @lazy_property
     def value_dim(self) -> int:
         return self.static_count(self.roles.value_dim)
 
@@ -173,11 +173,6 @@ class AttentionOp:
     @property
     def hides_keys(self) -> bool:
         return bool(self.band or self.mask or self.mask_mod)
-
-    @property
-    def hides_by_row(self) -> bool:
-        """Whether something other than a band may give each row its own keys."""
-        return bool(self.mask_mod or (self.mask and set(self.mask.axes) & set(self.roles.query)))
 
     def _check_maps(self) -> None:
         roles = self.roles

@@ -91,14 +91,13 @@ class Tiling:
     shortest_split: int = 1  # keys; fewer parts are made rather than shorter ones
     rows_across_lanes: bool = False
     row_step: int | None = None  # tiles may shrink in these steps, to share work out evenly
-    extra_rows: int = 0  # but under a mask they stay so much taller, to repay packing K and V
     stage_keys: bool = False  # copy each tile of K into fast memory
     stage_values: bool = False
-    compact_bytes: int | None = None  # but V is read in place if its keys lie no further apart
     cached_bytes: int = 0  # K and V that are no larger, together, are not prefetched
     subgroups: tuple[int, int, int] | None = None  # on a GPU, along (query, key, value_dim)
     most_items: int | None = None  # fewer parts of the keys are made rather than more items
     trims: bool = True  # whether a tile shrinks to the keys that its rows see
+    strip: int | None = None  # and each so many of its rows skip the keys that they do not see
     guards_values: bool = True  # whether a NaN in the V of a hidden key is kept out
     lift: int = 1  # weights enter their product so much larger, to keep clear of denormals
     # Rounding errors pile up along one long sum, so tiles are summed in blocks, then the blocks.

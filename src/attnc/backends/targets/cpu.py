@@ -15,6 +15,7 @@ from attnc.backends.targets.cpu_units import Unit, units_of
 from attnc.ir.dtypes import BF16, DType
 
 CACHE_LINE_BYTES = 64
+_MOST_BLOCK_ROWS = 8  # on AVX-512, 12 and 14 gained nothing, and lost 4 to 7% on short sequences
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,19 @@ class Cpu:
 def _cpu(
     name: str, triple: str, model: str, features: frozenset[str], cache_bytes: int | None
 ) -> Cpu:
-    # A block leaves room for one row of one operand and a broadcast of the other.
-    cpu = Cpu(name, triple, model, features, 16, 16, 4, 2, matrices=units_of(model, features))
-    cpu = replace(cpu, cache_bytes=cache_bytes or cpu.cache_bytes)
     if "avx512bw" in features:
-        return replace(cpu, vector_bytes=64, registers=32, block_rows=8)
-    if "avx2" in features:
-        return replace(cpu, vector_bytes=32, block_rows=6)
-    if cpu.architecture == "aarch64":
-        return replace(cpu, registers=32, block_rows=6, block_vectors=4)
-    return cpu
+        vector_bytes, registers, vectors = 64, 32, 2
+    elif triple.startswith(("aarch64", "arm64")):
+        vector_bytes, registers, vectors = 16, 32, 4
+    else:
+        vector_bytes, registers, vectors = 32 if "avx2" in features else 16, 16, 2
+    # A block leaves room for one row of one operand and a broadcast of the other. SSE needs a
+    # second row, and copies, since it has no multiply-add.
+    spare = vectors + 1 if vector_bytes > 16 or registers > 16 else 8
+    rows = min((registers - spare) // vectors, _MOST_BLOCK_ROWS)
+    cpu = Cpu(name, triple, model, features, vector_bytes, registers, rows, vectors)
+    cache_bytes = cache_bytes or cpu.cache_bytes
+    return replace(cpu, cache_bytes=cache_bytes, matrices=units_of(model, features))
 
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})

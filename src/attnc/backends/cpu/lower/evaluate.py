@@ -27,11 +27,22 @@ class Context:
     scalars: dict[Value, Value] = field(default_factory=dict)  # tile IR to lane IR
     slots: dict[Buffer, Slot] = field(default_factory=dict)
     workspaces: dict[Tensor, tuple[Value, list[Value]]] = field(default_factory=dict)
+    narrowed: set[Axis] = field(default_factory=set)  # those whose reach is heeded
     # For each loop that is open: the depth of its body, and whether this is its first trip.
     loops: list[tuple[int, Value]] = field(default_factory=list)
 
     def extent(self, axis: Axis) -> Value:
         return ops.const(axis.size) if axis.extent is None else self.scalars[axis.extent]
+
+    def span(self, axis: Axis, place: Place) -> tuple[Value, Value]:
+        """Where the positions of `axis` begin and end that the lanes at `place` need."""
+        reach, extent = axis.reach, self.extent(axis)
+        if reach is None or reach.other not in place or axis not in self.narrowed:
+            return ops.const(0), extent
+        origin, firsts, lasts = (self.scalars[x] for x in (reach.origin, reach.firsts, reach.lasts))
+        shift = lane_ops.quotient(place[reach.other].index, reach.strip) * 4
+        first, last = ((steps >> shift & 15) * reach.step - origin for steps in (firsts, lasts))
+        return ops.maximum(first, 0), ops.clamp(last + reach.step, 0, extent)
 
     def offset(
         self, buffer: Buffer, place: Place, piece: Operand = 0, spread: Axis | None = None

@@ -66,10 +66,18 @@ class MicroKernel:
             return [self._fold(sink, at.rows(), values, total) for sink, total in pairs]
 
         empty = [splat(sink.identity(), product.block_lanes) for sink in reductions]
-        extent = self._context.extent(rows)
-        totals = walk(ops.const(0), extent, product.block_rows, empty, absorb, peel=self._peels)
+        totals = walk(
+            *self._rows_needed(place), product.block_rows, empty, absorb, peel=self._peels
+        )
         for sink, total in zip(reductions, totals, strict=True):
             self._evaluator().emit(sink, place, total)
+
+    def _rows_needed(self, place: Place) -> tuple[Value, Value]:
+        """They begin with a whole block, so that the last ends within the buffers."""
+        rows, height = self._product.rows, self._product.block_rows
+        assert rows is not None
+        start, stop = self._context.span(rows, place)
+        return start if start.constant == 0 else quotient(start, height) * height, stop
 
     def _evaluator(self) -> Evaluator:
         return Evaluator(self._context, self._nest.sources, self._nest.offsets)
@@ -161,9 +169,10 @@ class MicroKernel:
             ops.when(exists, functools.partial(fetch, tile))
 
     def _outer(self, rows: Sequence[Place]) -> Sequence[Value]:
-        over, extent = self._product.over, self._context.extent(self._product.over)
-        if over.size <= 2 * _RUN or over.extent is not None:
-            return self._sums(rows, ops.const(0), extent)
+        over = self._product.over
+        first, extent = self._context.span(over, rows[0])
+        if over.size <= 2 * _RUN or over.extent is not None or over.reach:
+            return self._sums(rows, first, extent)
 
         def add_run(start: Value, sums: Sequence[Value]) -> Sequence[Value]:
             parts = self._sums(rows, start, ops.minimum(start + _RUN, extent))

@@ -56,7 +56,7 @@ def _reduce(context: Context, nest: Nest, place: Place) -> None:
 
     empty = [splat(sink.identity(), nest.width) for sink in reductions]
     width = nest.width if axis is nest.lane else 1
-    totals = walk(ops.const(0), context.extent(axis), width, empty, absorb)
+    totals = walk(*context.span(axis, place), width, empty, absorb)
     for sink, total in zip(reductions, totals, strict=True):
         value = fold_lanes(total, sink.combine) if axis is nest.lane else total
         assert sink.op is not None

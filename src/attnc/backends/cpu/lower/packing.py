@@ -74,13 +74,9 @@ def emit_packing(context: Context, nest: Nest) -> None:
                 lane_ops.write(ARENA, offset, zeros)
 
     def strip(place: Place) -> None:
-        extent, empty = (
-            context.extent(across),
-            [splat(x.identity(), nest.width) for x in reductions],
-        )
-        totals = walk(
-            ops.const(0), extent, height, empty, functools.partial(step, place), peel=True
-        )
+        start, extent = context.span(across, place)
+        empty = [splat(sink.identity(), nest.width) for sink in reductions]
+        totals = walk(start, extent, height, empty, functools.partial(step, place), peel=True)
         for sink, total in zip(reductions, totals, strict=True):
             Evaluator(context, nest.sources).emit(sink, place, total)
         if stacked and unit.k > height:

@@ -9,7 +9,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from attnc.backends.access import contiguous_axis, indices_of, is_free, lookahead, source_load, upcoming_of
+from attnc.backends.access import (
+    contiguous_axis,
+    indices_of,
+    is_free,
+    lookahead,
+    source_load,
+    upcoming_of,
+)
 from attnc.backends.cpu.lower.fuse import fuse
 from attnc.backends.cpu.lower.orient import Orientation
 from attnc.backends.cpu.lower.products import Product

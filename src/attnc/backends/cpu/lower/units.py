@@ -65,8 +65,8 @@ class VectorKernel(_UnitKernel):
             return sums
 
         zeros = [splat(self._zero, unit.m * unit.n)] * (len(downs) * len(acrosses))
-        end = ops.round_up(self._context.extent(self._over), unit.k)
-        sums = walk(ops.const(0), end, unit.k, zeros, add)
+        start, stop = self._context.span(self._over, rows[0])
+        sums = walk(start, ops.round_up(stop, unit.k), unit.k, zeros, add)
         bands = [joined(sums[i : i + len(acrosses)]) for i in range(0, len(sums), len(acrosses))]
         picks = [
             [(lane // unit.n * unit.m + row) * unit.n + lane % unit.n for lane in range(lanes)]
@@ -83,19 +83,19 @@ class TileKernel(_UnitKernel):
 
     def _strip(self, place: Place) -> None:
         product, reductions = self._product, self._nest.sinks[1:]
-        extent, height = self._context.extent(self._rows), product.block_rows
+        (start, extent), height = self._rows_needed(place), product.block_rows
 
         def step(first: Value, totals: Sequence[Value]) -> Sequence[Value]:
             here = {**place, self._rows: At(first, height)}
             ops.when(first < extent, functools.partial(self._multiply, here))
-            stop = ops.where(first > 0, ops.minimum(first, extent), -height)
+            stop = ops.where(first > start, ops.minimum(first, extent), first - height)
             finish = functools.partial(self._finish, place, first - height)
             totals = walk(first - height, stop, _CHAINS, totals, finish, peel=True)
             ops.when(first < extent, self._land)
             return totals
 
         empty = [splat(sink.identity(), product.block_lanes) for sink in reductions] * _CHAINS
-        totals = ops.loop(0, extent + height, height, empty, step)
+        totals = ops.loop(start, extent + height, height, empty, step)
         for number, sink in enumerate(reductions):
             total = functools.reduce(sink.combine, totals[number :: len(reductions)])
             self._evaluator().emit(sink, place, total)
@@ -131,7 +131,7 @@ class TileKernel(_UnitKernel):
                     b = load(_FIRST_B + across, self._b, self._lane, across * unit.n, j)
                     lane_ops.multiply_tiles(unit, number, a, b)
 
-        ops.repeat(0, self._context.extent(self._over), unit.k, add)
+        ops.repeat(*self._context.span(self._over, place), unit.k, add)
 
     def _landing(self, row: Value, lane: int) -> Value:
         buffer = self._nest.landing

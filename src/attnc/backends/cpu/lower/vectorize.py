@@ -13,12 +13,12 @@ from attnc.backends.cpu.lower.microkernel import MicroKernel
 from attnc.backends.cpu.lower.nests import emit_nest
 from attnc.backends.cpu.lower.packing import emit_packing
 from attnc.backends.cpu.lower.plan import Plan
-from attnc.backends.cpu.lower.steps import Control, Nest, Sink, Step
+from attnc.backends.cpu.lower.steps import Control, Nest, Sink, Step, nests_in
 from attnc.backends.cpu.lower.units import unit_kernel
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES, Cpu
 from attnc.ir import lane_ops, ops
 from attnc.ir.builder import building
-from attnc.ir.nodes import Block, Op, Program, Tensor, Value
+from attnc.ir.nodes import Axis, Block, Op, Program, Tensor, Value
 
 
 def vectorize(
@@ -33,11 +33,24 @@ def vectorize(
         _steps(context, program.prelude.ops)
         workspace_bytes = _lay_out(context, program.workspaces)
         for kernel, steps, plan in zip(program.kernels, placed, plans, strict=True):
-            context.slots = plan
+            context.slots, context.narrowed = plan, _narrowed(steps)
             body = functools.partial(_block, context, kernel.body, steps)
             wave = None if kernel.wave is None else context.scalars[kernel.wave]
             builder.kernel(kernel.name, context.scalars[kernel.items], body, wave=wave)
         return builder.finish("lane", [workspace_bytes])
+
+
+def _narrowed(steps: Sequence[Step]) -> set[Axis]:
+    """What one nest leaves uncomputed, every nest that combines positions must leave out too."""
+    heeded: dict[Axis, bool] = {}
+    for nest in nests_in(steps):
+        axes = {*nest.axes, *([nest.product.over] if nest.product else [])}
+        for axis in axes:
+            if axis.reach and axis.reach.other in axes and (nest.product or nest.reduced):
+                by_strips = nest.lane is axis.reach.other and axis.reach.strip % nest.width == 0
+                along = nest.product or nest.reduced is axis
+                heeded[axis] = heeded.get(axis, True) and by_strips and bool(along)
+    return {axis for axis, is_heeded in heeded.items() if is_heeded}
 
 
 def _lay_out(context: Context, workspaces: Sequence[Tensor]) -> Value:
