@@ -28,6 +28,7 @@ class Context:
     slots: dict[Buffer, Slot] = field(default_factory=dict)
     workspaces: dict[Tensor, tuple[Value, list[Value]]] = field(default_factory=dict)
     narrowed: set[Axis] = field(default_factory=set)  # those whose reach is heeded
+    prefetched: set[Op] = field(default_factory=set)  # loads whose next tile a product sees to
     # For each loop that is open: the depth of its body, and whether this is its first trip.
     loops: list[tuple[int, Value]] = field(default_factory=list)
 
@@ -53,7 +54,10 @@ class Context:
         terms = [ops.const(slot.offset_bytes) + ops.const(piece) * piece_bytes]
         for axis, stride in slot.strides_bytes.items():
             index = _indices(place[axis]) if axis is spread else place[axis].index
-            if slot.panel and axis is buffer.lane:
+            if slot.panel and axis is buffer.lane and (anchor := place[axis].anchor) is not None:
+                lanes, panel_bytes = slot.panel
+                terms.append(anchor // lanes * (panel_bytes - lanes * stride))
+            elif slot.panel and axis is buffer.lane:
                 terms.append(index // slot.panel.lanes * slot.panel.stride_bytes)
                 index %= slot.panel.lanes
             terms.append(index * stride)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from attnc.backends.access import lookahead
 from attnc.backends.cpu.lower.evaluate import Context, Evaluator, existing_lanes
@@ -32,6 +33,9 @@ class MicroKernel:
         # An operand that streams through in vectors is prefetched as fast as it is used up. One
         # that every block reads again is prefetched a part to each block.
         loads = {x: load for x in product.op.operands if not is_rare and (load := lookahead(x))}
+        loads = {x: load for x, load in loads.items() if load not in context.prefetched}
+        depth = product.op.results[0].depth  # a product in a deeper block may never run
+        context.prefetched |= {load for load in loads.values() if load.results[0].depth == depth}
         streams = {x for x in loads if x in product.direct and product.lane in x.axes}
         ahead = [Lookahead(load, interleaves=True) for x, load in loads.items() if x in streams]
         self._streamed = {tile: tile.exists(self._evaluator()) for tile in ahead}
@@ -149,7 +153,23 @@ class MicroKernel:
         zeros = [splat(self._zero, self._width if product.dot else product.block_lanes)]
         at_edge = self._peels and any(at.safe is not None for at in places[-1].values())
         unroll = 1 if at_edge else self._unroll
-        return walk(start, stop, self._width, zeros * len(places), add, unroll=unroll, peel=True)
+        steps = functools.partial(walk, unroll=unroll, peel=True)
+        if not (lanes := self._panel_along_sum()):
+            return steps(start, stop, self._width, zeros * len(places), add)
+
+        def add_panel(first: Value, sums: Sequence[Value]) -> Sequence[Value]:
+            end = ops.minimum(first + lanes, stop)
+            return steps(first, end, 1, sums, lambda at, x: add(replace(at, anchor=first), x))
+
+        return ops.loop(start, stop, lanes, zeros * len(places), add_panel)
+
+    def _panel_along_sum(self) -> int:
+        """A sum that crosses panels takes one at a time, so that its addresses advance evenly."""
+        product, slots = self._product, self._context.slots
+        along = (slots[x].panel for x in self._nest.sources.values() if x.lane is product.over)
+        widths = [panel.lanes for panel in along if panel]
+        starts_anywhere = product.over.reach or any(_RUN % width for width in widths)
+        return 0 if product.dot or starts_anywhere else min(widths, default=0)
 
     def _prefetch(self, place: Place, at: At, past: int) -> None:
         """As many lines as this step uses up. It is `past` positions into a trip of the loop."""

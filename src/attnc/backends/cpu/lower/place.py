@@ -20,7 +20,7 @@ from attnc.backends.access import (
 from attnc.backends.cpu.lower.fuse import fuse
 from attnc.backends.cpu.lower.orient import Orientation
 from attnc.backends.cpu.lower.products import Product
-from attnc.backends.cpu.lower.steps import Access, Buffer, Control, Nest, Sink, Step
+from attnc.backends.cpu.lower.steps import Access, Buffer, Control, Nest, Sink, Step, nests_in
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
 from attnc.ir import ops
@@ -34,7 +34,12 @@ _WIDEST_NEST = 32
 
 
 def place(body: Block, target: Cpu, unit: Unit | None) -> list[Step]:
-    return _Placer(body, target, unit).block(body, ())
+    steps = _Placer(body, target, unit).block(body, ())
+    read = {buffer for nest in nests_in(steps) for buffer in nest.sources.values()}
+    for nest in nests_in(steps):  # a tile may have all its uses in the nest that computes it
+        if nest.packings:
+            nest.sinks = [x for x in nest.sinks if x.op or x.into in read]
+    return steps
 
 
 class _Placer:

@@ -20,6 +20,7 @@ class At:
     count: Value | None = None  # how many of them exist, if perhaps not all
     safe: Value | None = None  # for a row that may not exist: one that does, to address tensors by
     unrolled: int | None = None  # in an unrolled loop: how far `index` is past its counter
+    anchor: Value | None = None  # an index in the same panel, which an inner loop leaves fixed
 
     def rows(self) -> list[At]:
         """The same positions, one by one."""

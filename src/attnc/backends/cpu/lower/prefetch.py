@@ -16,6 +16,9 @@ from attnc.ir.dtypes import BOOL
 from attnc.ir.nodes import Op, Value
 
 _STREAMS = 2  # the tile is fetched from this many places at once, to keep more misses in flight
+_MOST_GROWTH = (
+    4  # a very short tile is mostly the last, and has no arithmetic to hide misses behind
+)
 
 
 class Lookahead:
@@ -32,7 +35,8 @@ class Lookahead:
 
     def wanted_elements(self, context: Context) -> Value:
         """A tile loaded ahead of a loop is followed by one like it, and one trip fetches that."""
-        elements = ops.const(self._across.size * self.row_elements)
+        rows = ops.minimum(context.extent(self._across) * _MOST_GROWTH, self._across.size)
+        elements = rows * self.row_elements
         for depth, is_first_trip in context.loops:
             if depth > self._load.results[0].depth:
                 like_this = context.extent(self._across) * self.row_elements
