@@ -211,13 +211,14 @@ def test_bits_depend_on_neither_the_threads_nor_the_rest_of_the_batch(rng):
 @pytest.mark.parametrize(
     ("keys", "options"),
     [
+        (768, {}),
         (900, {"window": (None, 5000)}),
         (2600, {"window": (70, 3)}),
         (2600, {"window": (1500, 0), "q_offset": -300}),
         (2600, {"window": (9, 9), "q_offset": 700}),
         (1400, {"mask_mod": lambda b, h, p, key: p // 500 == key // 200 - 1}),
     ],
-    ids=["all", "window", "last keys unseen", "first keys unseen", "mod"],
+    ids=["parts of one tile", "all", "window", "last keys unseen", "first keys unseen", "mod"],
 )
 def test_strips_of_a_long_sequence_change_no_bits(rng, keys, options):
     arrays = qkv(rng, 2300, keys, batch=(1,), heads=1, group=2)

@@ -111,20 +111,26 @@ class OneSweep:
     def _part(self, strip: _Strip, part: Value) -> None:
         entry, tiling, parts = strip.entry, self._tiling, self._parts(strip.entry.keys)
         tiles = ops.ceil_div(entry.keys * self._keys_per_position, tiling.query_tile)
-        slot = strip.first_slot + ops.where(self._in_turn, ops.minimum(part, 1), part)
+
+        def dealt(turn: Value) -> Value:
+            """Back and forth, so that under a causal mask all parts get equal work."""
+            return turn * parts + ops.where((turn % 2).eq(0), part, parts - 1 - part)
+
+        # A part of one tile has nothing to sum, so in turn its terms go straight to the total.
+        joins = self._in_turn & (part > 0) & (dealt(ops.const(1)) >= tiles)
+        hands_in = self._in_turn & (part > 0) & ~joins
+        slot = strip.first_slot + ops.where(self._in_turn, hands_in.to(INDEX), part)
 
         def sweep(turn: Value) -> None:
-            # Dealt back and forth, so that under a causal mask all parts get equal work.
-            tile = turn * parts + ops.where((turn % 2).eq(0), part, parts - 1 - part)
-            with_owned(entry, "key", tiling, tile, functools.partial(self._own, strip, slot))
+            with_owned(entry, "key", tiling, dealt(turn), functools.partial(self._own, strip, slot))
 
         def mark_unused(tile: Value) -> None:
             ops.store(self._used, [slot, tile], ops.const(0, I32))
 
         row_tiles = self._row_tiles(strip)
-        ops.repeat(0, row_tiles, 1, mark_unused)
+        ops.repeat(0, ops.where(joins, 0, row_tiles), 1, mark_unused)
         ops.repeat(0, ops.ceil_div(tiles, parts), 1, sweep)
-        handed_in = ops.where(self._in_turn & (part > 0), row_tiles, 0)
+        handed_in = ops.where(hands_in, row_tiles, 0)
         ops.repeat(0, handed_in, 1, functools.partial(self._hand_in, strip, slot))
 
     def _own(self, strip: _Strip, slot: Value, keys: Run) -> None:
@@ -199,7 +205,8 @@ class OneSweep:
             self._use(strip, strip.first_slot, tile)
             at, place = self._tile(strip, tile)
             total = ops.load(self._partials, [strip.first_slot, *place])
-            entry.store("d_q", at, total * self._problem.factor("scale"))
+            # Adding zero clears the sign of an underflow, in which the two ways may differ.
+            entry.store("d_q", at, (total + 0) * self._problem.factor("scale"))
 
         ops.repeat(own * tiles // self._items, (own + 1) * tiles // self._items, 1, finish)
 

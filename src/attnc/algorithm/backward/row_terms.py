@@ -90,8 +90,22 @@ class RowTerms:
         builder.kernel("prepare", problem.count(self._op.roles.batch) * tiles, run)
 
     def load(self, entry: Entry, rows: Run) -> Terms:
-        number = row_number(entry, rows.at)
+        number = self._number(entry, rows)
         return Terms(*(ops.load(tensor, [number]).named(tensor.name) for tensor in self._tensors))
+
+    def _number(self, entry: Entry, rows: Run) -> Value:
+        """Put together from a group's coordinates, it would hide that the rows are neighbours.
+
+        That costs a CPU a gather. A GPU's threads each address their own rows anyway.
+        """
+        axes = self._op.roles.query
+        if (
+            self._tiling.accumulates_d_q
+            and len(axes) > 1
+            and rows.at == self._problem.coordinates(axes, rows.flat)
+        ):
+            return row_number(entry, dict.fromkeys(axes, ops.const(0))) + rows.flat
+        return row_number(entry, rows.at)
 
     def _prepare(self, entry: Entry, rows: Run) -> None:
         lse = ops.broadcast(entry.load("lse", rows.at), (rows.axis,))
@@ -113,7 +127,7 @@ class RowTerms:
         )
         terms = Terms(ops.where(is_empty, inf, shift), excess, ops.where(is_empty, 0, delta))
         for tensor, term in zip(self._tensors, terms, strict=True):
-            number = row_number(entry, rows.at)
+            number = self._number(entry, rows)
             ops.store(tensor, [number], term if number.axes else ops.reduce("add", term, rows.axis))
         if "d_sinks" in self._op.results:  # a sink is a key whose value is zero
             entry.store("d_sinks", rows.at, terms.weights(self._sink(entry, rows)) * -terms.delta)
