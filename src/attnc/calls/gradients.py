@@ -83,7 +83,15 @@ class Request(NamedTuple):
         return run_forward(q, k, v, self._completed(inputs))
 
     def backward(self, needed: Sequence[bool], *known: Any) -> Gradients:
-        return self._backward(Gradients(*needed[:5]).mask, by_rows(*known[:4]), *known[4:])
+        of_mask, results, inputs = needed[3], known[:4], known[4:]
+        found: Gradients | None = self._if_by_rows(of_mask, results, *inputs)
+        return found or self._backward(of_mask, by_rows(*results), *inputs)
+
+    @bound
+    def _if_by_rows(self, of_mask: bool, known: tuple[Any, ...], *inputs: Any) -> Gradients | None:
+        """Most calls have nothing to convert, and so get by with this one binder."""
+        is_ready = _is_by_rows(view_of("out", known[0])) and _is_by_rows(view_of("d_out", known[2]))
+        return self._backward(of_mask, known, *inputs) if is_ready else None
 
     @bound
     def _backward(self, of_mask: bool, known: tuple[Any, ...], *inputs: Any) -> Gradients:
@@ -130,7 +138,7 @@ def differentiated(library: Library, q: Any, k: Any, v: Any, options: Options, m
         Options(*map(frozen, Options._fields, others)), None, mods._replace(tables=())
     )
     return_lse = flag("return_lse", options.return_lse)
-    out, lse = library.differentiate(request, *inputs, *tables)
+    out, lse = library.differentiate(request, *inputs, *tables, both=return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -210,10 +218,13 @@ def by_rows(out: Any, lse: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
     return _by_rows("out", out), lse, _by_rows("d_out", d_out), d_lse
 
 
+def _is_by_rows(view: View) -> bool:
+    return view.strides_bytes[-1:] in ((), (view.dtype.size_bytes,))
+
+
 @bound
 def _by_rows(name: str, array: Any) -> Any:
-    view = view_of(name, array)
-    if view.strides_bytes[-1:] in ((), (view.dtype.size_bytes,)):
+    if _is_by_rows(view := view_of(name, array)):
         return array
     return effect(view.library.converted)(array if is_array(array) else view.numpy(), view.dtype)
 

@@ -91,8 +91,11 @@ class Library(Protocol):
         """Any array, as one that `differentiate` can keep, and whose changes it would notice."""
         return array
 
-    def differentiate(self, passes: Passes, *inputs: Any) -> tuple[Any, Any]:
-        """`passes.forward`, as a node of the library's graph."""
+    def differentiate(self, passes: Passes, *inputs: Any, both: bool = True) -> tuple[Any, Any]:
+        """`passes.forward`, as a node of the library's graph.
+
+        Unless `both`, the second result is not wanted, and None may stand for it.
+        """
         return passes.forward(*inputs)
 
 

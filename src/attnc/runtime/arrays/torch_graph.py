@@ -28,7 +28,7 @@ def keep(ctx: Any, passes: Passes, inputs: Sequence[Any], results: Sequence[Tens
 def gradients(ctx: Any, needs: Sequence[bool], first: Any, second: Any) -> list[Tensor | None]:
     """One for each of `needs`, from those of the two results."""
     out, lse, *inputs = ctx.saved_tensors
-    first, second = _readable(first), _readable(second)
+    first, second = _readable(first), None if second is None else _readable(second)
     known = out, lse, torch.zeros_like(out) if first is None else first, second, *inputs
     if torch.is_grad_enabled() or _is_transformed():
         found = _Gradients.apply(partial(ctx.passes.backward, needs), *known)
@@ -58,7 +58,7 @@ class Attnc(torch.autograd.Function):  # type: ignore[misc]
         keep(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def backward(ctx: Any, first: Any, second: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, first: Any, second: Any = None) -> tuple[Tensor | None, ...]:
         return None, *gradients(ctx, ctx.needs_input_grad[1:], first, second)
 
     @staticmethod
@@ -66,8 +66,24 @@ class Attnc(torch.autograd.Function):  # type: ignore[misc]
         raise UnsupportedError("attnc has no forward-mode derivatives; use backward() or grad().")
 
 
-# `Attnc.apply` serves torch.func too, and inspects the signature at each call. This does neither.
-differentiate = super(torch.autograd.Function, Attnc).apply
+def _direct(*, gives_second: bool) -> Callable[..., Any]:
+    """As `Attnc.apply`, but of no use to torch.func, which costs a second call from torch into
+    Python and a look at the signature.
+    """
+
+    def forward(ctx: Any, passes: Passes, *inputs: Any) -> Any:
+        results = passes.forward(*inputs)
+        keep(ctx, passes, inputs, results)
+        return results if gives_second else results[0]
+
+    methods: dict[str, Any] = {"forward": forward, "backward": Attnc.backward, "jvp": Attnc.jvp}
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    node: Any = type(Attnc.__name__, (torch.autograd.Function,), members)
+    apply: Callable[..., Any] = super(torch.autograd.Function, node).apply
+    return apply
+
+
+differentiate, differentiate_first = _direct(gives_second=True), _direct(gives_second=False)
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from attnc.errors import DeviceError, InputError, UnsupportedError
 from attnc.ir.dtypes import U8, UNSIGNED, Array, DType
 from attnc.runtime.arrays.library import Library, Passes
 from attnc.runtime.arrays.places import Place
-from attnc.runtime.arrays.torch_graph import differentiate
+from attnc.runtime.arrays.torch_graph import differentiate, differentiate_first
 from attnc.runtime.arrays.torch_layout import reader
 from attnc.runtime.arrays.view import View, dense_strides, element_type, settled, view_of
 from attnc.runtime.binder import assume, effect, live, step
@@ -108,12 +108,14 @@ class Torch(Library):
             return view.owner[distinct].clone().expand(view.shape)
         return self.adopt(view.numpy()[distinct].copy(), view.place).expand(view.shape)
 
-    def differentiate(self, passes: Passes, *inputs: Any) -> tuple[Any, Any]:
+    def differentiate(self, passes: Passes, *inputs: Any, both: bool = True) -> tuple[Any, Any]:
         if live(_native._are_functorch_transforms_active)():
             raise UnsupportedError(
                 "This call cannot run under torch.func's transforms; use backward() or "
                 "torch.autograd.grad(), or attnc.torch.scaled_dot_product_attention."
             )
+        if not both:
+            return effect(differentiate_first)(passes, *inputs), None
         results = effect(differentiate)(passes, *inputs)
         return results[0], results[1]
 

@@ -83,8 +83,9 @@ class View(NamedTuple):
             return 0, 0
         steps = [x for x in zip(self.shape, self.strides_bytes, strict=True) if x[0] != 1]
         start = sum((size - 1) * stride for size, stride in steps if stride < 0)
-        last = sum((size - 1) * stride for size, stride in steps if stride >= 0)
-        return start, last + self.dtype.size_bytes
+        # The last terms are mostly constant, and a binder need not add those up at each call.
+        onward = [(size - 1) * stride for size, stride in reversed(steps) if stride >= 0]
+        return start, sum(onward, self.dtype.size_bytes)
 
     @property
     def is_aligned(self) -> bool:
