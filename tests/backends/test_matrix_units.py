@@ -34,7 +34,7 @@ HERE = pytest.mark.parametrize("dtype", ["bf16", "f16"])
     ],
 )
 def test_the_report_names_the_unit(rng, target, dtype, name):
-    report = attnc.compile(attnc.describe(*qkv(rng, 40, 40, dtype=dtype)), target).report
+    report = attnc.compile(attnc.describe(*qkv(rng, 40, 40, d=32, dtype=dtype)), target).report
     assert report["matrix_instruction"] == name
     assert name is None or any(name in note for note in report["notes"])
 
@@ -49,7 +49,7 @@ def test_the_model_decides_and_not_the_flag():
 @pytest.mark.parametrize(("target", "dtype"), CASES)
 def test_odd_sizes_read_nothing_unwritten(rng, target, dtype):
     """The interpreter's scratch memory starts as NaN, and it checks every address."""
-    q, k, v = qkv(rng, 19, 37, batch=(), heads=1, d=7, dv=5, dtype=dtype)
+    q, k, v = qkv(rng, 19, 37, batch=(), heads=1, d=31, dv=29, dtype=dtype)
     v[0, 36] = np.nan
     mask = np.arange(37) < 36
     check(q, k, v, mask=mask, return_lse=True, run=interpreted("lane", target))
@@ -67,7 +67,7 @@ def test_any_size_and_placement(rng, dtype, d, dv):
 @HERE
 @pytest.mark.parametrize("rule", RULES)
 def test_a_row_keeps_its_bits_whatever_lies_beside_it(rng, dtype, rule):
-    q, k, v = qkv(rng, 333, 400, batch=(), heads=1, dtype=dtype)
+    q, k, v = qkv(rng, 333, 400, batch=(), heads=1, d=32, dtype=dtype)
     clean = check(q, k, v, **RULES[rule])
     k[0, 50], v[0, 50] = np.inf, np.nan
     for threads in (1, 3, 8):
@@ -80,7 +80,7 @@ def test_a_row_keeps_its_bits_whatever_lies_beside_it(rng, dtype, rule):
 @HERE
 @pytest.mark.parametrize("causal", [False, True])
 def test_infinities_stay_infinities(rng, dtype, causal):
-    q, k, v = qkv(rng, 40, 40, batch=(), heads=1, dtype=dtype)
+    q, k, v = qkv(rng, 40, 40, batch=(), heads=1, d=32, dtype=dtype)
     q[..., 0], k[0, 5, 0], v[0, 0, 3], v[0, 9, 4] = 1, -np.inf, np.inf, -np.inf
     out = check(q, k, v, causal=causal)
     assert (out[0, :, 3] == np.inf).all()
@@ -88,7 +88,7 @@ def test_infinities_stay_infinities(rng, dtype, causal):
 
 @HERE
 def test_a_single_key_gives_its_value_exactly(rng, dtype):
-    q, k, v = qkv(rng, 40, 1, dtype=dtype)
+    q, k, v = qkv(rng, 40, 1, d=32, dtype=dtype)
     assert_same_bits(attnc.attention(q, k, v), np.broadcast_to(v, q.shape))
 
 
