@@ -59,6 +59,11 @@ class OneSweep:
         (entries, rows, keys), threads = map(problem.count, roles), problem.scalar("threads")
         parts = self._parts(problem.size(op.names.key))
         is_busy = threads.eq(1) | (entries >= threads * _ENTRIES_PER_THREAD)
+        if not (op.mask or op.mask_mod or op.indirect):  # equal entries may go round evenly
+            lengths, offsets = (
+                ops.present(problem.tensors[x]) for x in ("kv_lengths", "q_offsets")
+            )
+            is_busy |= (entries % threads).eq(0) & ~(lengths | offsets)
         self._in_turn = is_busy | parts.eq(1)
         self._by_thread = self._in_turn & (entries > threads)
         self._items = ops.where(self._in_turn, 1, parts)  # for each entry, in each wave
