@@ -70,6 +70,9 @@ class Lookahead:
                     share * (elements // width) + offset // width,
                     ops.const(offset % width),
                 )
+            elif width % elements == 0:  # parts of one row
+                row = lane_ops.quotient(share, width // elements)
+                column = (share - row * (width // elements)) * elements + offset
             else:
                 row = lane_ops.quotient(share * elements + offset, width)
                 column = share * elements + offset - row * width
