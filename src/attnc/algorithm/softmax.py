@@ -33,6 +33,7 @@ from attnc.ir.ops import (
 )
 
 Onto: TypeAlias = Callable[[Value], Value]  # adds one tile's product to the sums so far
+Weights: TypeAlias = Callable[[Value], Value]  # of a tile of scores
 
 
 class Softmax(NamedTuple):
@@ -54,6 +55,7 @@ class Scores(NamedTuple):
 class Values(NamedTuple):
     tile: Value
     takes_all: bool  # whether the quick product adds terms in groups, unlike the slow one
+    vanishing: float  # to the quick product, a weight up to this is zero
 
 
 def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
@@ -65,14 +67,19 @@ def single(logit: Value, value: Value) -> Softmax:
     return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
 
 
-def absorb(state: Softmax, scores: Scores, apply: Callable[[Value, Onto], Value]) -> Softmax:
+def absorb(state: Softmax, scores: Scores, apply: Callable[[Weights, Onto], Value]) -> Softmax:
     """Fold in one tile of keys. `apply` adds the sum of their values under some weights."""
     peak = maximum(scores.highest, state.peak).named("peak")
     decay = worth(state.peak, peak).named("decay")  # what earlier keys are now worth
-    weights = worth(scores.tile, peak).named("weights")
-    total = fma(state.total, decay, reduce("add", weights, scores.key)).named("total")
-    weighted = apply(weights, lambda product: fma(state.weighted, decay, product).named("weighted"))
-    return Softmax(peak, total, weighted)
+
+    def weights_of(tile: Value) -> Value:
+        return worth(tile, peak).named("weights")
+
+    def onto(product: Value) -> Value:
+        return fma(state.weighted, decay, product).named("weighted")
+
+    total = fma(state.total, decay, reduce("add", weights_of(scores.tile), scores.key))
+    return Softmax(peak, total.named("total"), apply(weights_of, onto))
 
 
 def merge(a: Softmax, b: Softmax) -> Softmax:
@@ -107,14 +114,14 @@ def _shift(peak: Value) -> Value:
 
 
 def weigh(
-    weights: Value, values: Values, key: Axis, scores: Value, some_hidden: Value, onto: Onto
+    weights_of: Weights, values: Values, key: Axis, scores: Value, some_hidden: Value, onto: Onto
 ) -> Value:
     """`onto(sum(weights * values))`, so that the sum is used while it is in registers.
 
     A hidden key weighs zero, but zero times NaN is NaN. So if a value is not finite, which is
     rare, a slower product leaves the hidden keys' terms out.
     """
-    tile, takes_all = values
+    (tile, takes_all, vanishing), weights = values, weights_of(scores)
     wide = tile.to(weights.dtype)
 
     def product(factor: Value, only: Value | None = None) -> list[Value]:
@@ -122,15 +129,16 @@ def weigh(
 
     (spoiled,) = branch(some_hidden, lambda: [_not_finite(wide, key)], lambda: [const(False, BOOL)])
     if not takes_all:
-        return branch(spoiled, lambda: product(tile, only=scores.ne(-inf)), lambda: product(tile))[
-            0
-        ]
+        (sums,) = branch(spoiled, lambda: product(tile, scores.ne(-inf)), lambda: product(tile))
+        return sums
 
     # A row's bits must not hang on a hidden value, so the finite ones still go the quick way.
     def with_the_rest() -> list[Value]:
-        visible, copy = scores.ne(-inf), keep(wide)
+        # From copies, or the quick way would have to store its operands unpacked as well.
+        visible, again, copy = keep(scores.ne(-inf)), weights_of(keep(scores)), keep(wide)
         rest = where(abs(copy) < inf, 0, copy)
-        return [sums + contract(visible.to(wide.dtype), rest, key, visible)]
+        # Zero times infinity is NaN here too, as in a tile that hides nothing.
+        return [sums + contract(where(again > vanishing, again, 0), rest, key, visible)]
 
     (sums,) = product(where(spoiled & ~(abs(wide) < inf), 0, tile))
     return branch(spoiled, with_the_rest, lambda: [sums])[0]

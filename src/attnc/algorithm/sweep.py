@@ -39,9 +39,12 @@ def sweep(
         scores = scorer.visible_scores(plain, keys, mixed)
         values = scorer.values(keys, columns)
 
-        def apply(weights: Value, onto: softmax.Onto) -> Value:
-            weights = softmax.times(dropped(weights, entry, {**rows.at, **keys.at}), tiling.lift)
-            return softmax.weigh(weights, values, keys.axis, scores.tile, some_hidden, onto)
+        def apply(weights_of: softmax.Weights, onto: softmax.Onto) -> Value:
+            def surviving(tile: Value) -> Value:
+                weights = dropped(weights_of(tile), entry, {**rows.at, **keys.at})
+                return softmax.times(weights, tiling.lift)
+
+            return softmax.weigh(surviving, values, keys.axis, scores.tile, some_hidden, onto)
 
         return softmax.absorb(Softmax(*state), scores, apply)
 

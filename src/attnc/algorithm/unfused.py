@@ -126,7 +126,7 @@ class _Steps:
             guards, values = ops.const(self._guards, BOOL), scorer.values(keys, columns)
             weights = dropped(weights, part.tile.entry, {**rows.at, **keys.at})
             return softmax.weigh(
-                weights,
+                lambda _: weights,
                 values,
                 keys.axis,
                 marks,

@@ -22,9 +22,8 @@ from attnc.ir.nodes import Value
 # Cutting off its lower half costs a number 0.72 / 256 of itself, on average over a binade. Made
 # so much larger first, it is rounded without bias and to within 0.72 of a unit, and NaN stays NaN.
 _BEFORE_CUTTING = 1 + 1 / (512 * math.log(2))
-_TRACE = (
-    2.0**-40
-)  # of a number; too little to show in any sum, and enough to keep a piece from zero
+# Of a number: too little to show in any sum, and enough to keep a piece from zero.
+_TRACE = 2.0**-40
 
 
 def emit_packing(context: Context, nest: Nest) -> None:

@@ -8,8 +8,8 @@ dot     Vectors lie along k. Each sum is a whole vector, and is folded once at t
 matrix  As outer, but a step is a matrix instruction, and both operands are packed for it first.
 
 An axis marked `across_lanes` decides for the outer form, or for the matrix form if the kernel has a
-unit. Otherwise the larger operand that comes straight from memory decides,
- so that it is read once, in the order in which it lies.
+unit. Otherwise the larger operand that comes straight from memory decides, so that it is read once,
+in the order in which it lies.
 """
 
 from __future__ import annotations
