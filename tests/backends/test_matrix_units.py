@@ -87,6 +87,27 @@ def test_infinities_stay_infinities(rng, dtype, causal):
 
 
 @HERE
+def test_equal_weights_that_all_round_the_same_way(rng, dtype):
+    """Each row has its own gap between one key's score and that of the 499 others."""
+    q, k, v = qkv(rng, 600, 500, batch=(), heads=1, d=32, dtype=dtype)
+    q[0, :, 0], k[:], v[:] = np.linspace(0, 20, 600), 0, v[0, 0].copy()
+    k[0, 0, 0] = 1
+    assert_same_bits(attnc.attention(q, k, v), np.broadcast_to(v[:, :1], q.shape))
+
+
+@HERE
+def test_an_infinite_value_under_a_tiny_weight(rng, dtype):
+    q, k, v = qkv(rng, 40, 2, batch=(), heads=1, d=32, dtype=dtype)
+    q[0, :, 0], k[:], v[0, 1] = (
+        np.linspace(0, 16 if "amx-fp16" in host().features else 86, 40),
+        0,
+        np.inf,
+    )
+    k[0, 0, 0] = 1
+    assert (attnc.attention(q, k, v, scale=1) == np.inf).all()
+
+
+@HERE
 def test_a_single_key_gives_its_value_exactly(rng, dtype):
     q, k, v = qkv(rng, 40, 1, d=32, dtype=dtype)
     assert_same_bits(attnc.attention(q, k, v), np.broadcast_to(v, q.shape))

@@ -5,8 +5,10 @@ import struct
 import subprocess
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
+from support.accuracy import assert_accurate
 from support.mlir import assert_close, compiled, normal, scores, weighted
 from support.paths import MLIR
 from support.tools import tool
@@ -74,6 +76,27 @@ def test_a_c_program_links_two_kernels_and_matches_the_reference(tmp_path, targe
         wanted = weighted(scores(*cross[:2], 0.25) + cross[3], cross[2].swapaxes(1, 2))
         crossed = np.frombuffer(printed, np.float16, offset=q.nbytes)
         assert_close(crossed.reshape(wanted.shape), wanted, 2e-3)
+
+
+def test_a_c_program_gets_the_matrix_unit_that_its_kernel_needs(tmp_path):
+    """On a processor with AMX, a process that has not asked for it is killed."""
+    (x,) = normal((1, 1, 40, 32), dtype=ml_dtypes.bfloat16)
+    attnc.compile(attnc.describe(x, x, x)).save(tmp_path / "unit")
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include "unit/kernel.h"
+        int main(void) {
+          static uint16_t x[40 * 32], out[40 * 32];
+          attnc_unit_call call = attnc_unit_dense(x, x, x, out, 1, 1, 40, 40);
+          if (!fread(x, sizeof x, 1, stdin)) return 1;
+          attnc_unit_run(&call, malloc(attnc_unit_scratch_bytes(&call, 1)));
+          return !fwrite(out, sizeof out, 1, stdout);
+        }
+    """)
+    output_of(tool("cc"), "-std=c99", *STRICT, "main.c", "unit/kernel.o", cwd=tmp_path)
+    printed = output_of(tmp_path / "a.out", input=x.tobytes())
+    assert_accurate(np.frombuffer(printed, x.dtype).reshape(x.shape), x, x, x)
 
 
 def test_headers_of_every_kind_compile(tmp_path):

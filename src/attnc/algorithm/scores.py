@@ -153,7 +153,7 @@ class Scorer:
     def values(self, keys: Run, columns: Run) -> Values:
         tile = self._stream("v", keys, columns)
         tile = ops.keep(tile).named("v") if self.tiling.stage_values else tile
-        return Values(tile, self.tiling.term_group > 1, self.tiling.vanishing)
+        return Values(tile, self.tiling.term_group > 1, self.tiling.weight_type)
 
     def factor(self, name: str, run: Run, dims: Run) -> Value:
         """A streamed operand of a product."""

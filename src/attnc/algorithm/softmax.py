@@ -29,6 +29,7 @@ from attnc.ir.ops import (
     log,
     maximum,
     reduce,
+    rounded,
     where,
 )
 
@@ -55,7 +56,7 @@ class Scores(NamedTuple):
 class Values(NamedTuple):
     tile: Value
     takes_all: bool  # whether the quick product adds terms in groups, unlike the slow one
-    vanishing: float  # to the quick product, a weight up to this is zero
+    weight_type: DType | None  # to which it needs the weights rounded
 
 
 def empty(row: Axis, column: Axis, dtype: DType) -> Softmax:
@@ -78,8 +79,9 @@ def absorb(state: Softmax, scores: Scores, apply: Callable[[Weights, Onto], Valu
     def onto(product: Value) -> Value:
         return fma(state.weighted, decay, product).named("weighted")
 
-    total = fma(state.total, decay, reduce("add", weights_of(scores.tile), scores.key))
-    return Softmax(peak, total.named("total"), apply(weights_of, onto))
+    added = reduce("add", weights_of(scores.tile), scores.key)
+    weighted = apply(weights_of, onto)
+    return Softmax(peak, fma(state.total, decay, added).named("total"), weighted)
 
 
 def merge(a: Softmax, b: Softmax) -> Softmax:
@@ -121,11 +123,18 @@ def weigh(
     A hidden key weighs zero, but zero times NaN is NaN. So if a value is not finite, which is
     rare, a slower product leaves the hidden keys' terms out.
     """
-    (tile, takes_all, vanishing), weights = values, weights_of(scores)
-    wide = tile.to(weights.dtype)
+    (tile, takes_all, weight_type), exact = values, weights_of(scores)
+    weights, wide, amends = exact, tile.to(exact.dtype), None
+    if weight_type:
+        # Equal weights all round the same way, which would not average out. So the product is
+        # scaled to the total of the exact ones.
+        total, weights = reduce("add", exact, key), rounded(exact, weight_type).named("weights")
+        rounded_total = reduce("add", weights, key)
+        amends = where(rounded_total.eq(0), 1, total / rounded_total).named("amends")
 
     def product(factor: Value, only: Value | None = None) -> list[Value]:
-        return [onto(contract(weights, factor, key, only).named("product"))]
+        sums = contract(weights, factor, key, only).named("product")
+        return [onto(sums if amends is None else sums * amends)]
 
     (spoiled,) = branch(some_hidden, lambda: [_not_finite(wide, key)], lambda: [const(False, BOOL)])
     if not takes_all:
@@ -138,7 +147,8 @@ def weigh(
         visible, again, copy = keep(scores.ne(-inf)), weights_of(keep(scores)), keep(wide)
         rest = where(abs(copy) < inf, 0, copy)
         # Zero times infinity is NaN here too, as in a tile that hides nothing.
-        return [sums + contract(where(again > vanishing, again, 0), rest, key, visible)]
+        again = rounded(again, weight_type) if weight_type else again
+        return [sums + contract(again, rest, key, visible)]
 
     (sums,) = product(where(spoiled & ~(abs(wide) < inf), 0, tile))
     return branch(spoiled, with_the_rest, lambda: [sums])[0]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from attnc.ir import ops
 from attnc.ir.builder import current
-from attnc.ir.dtypes import F32, F64, I32, I64, DType
+from attnc.ir.dtypes import F32, F64, I32, I64, U32, DType
 from attnc.ir.nodes import Value
 from attnc.ir.ops import clamp, fma, maximum, where
 
@@ -116,6 +116,15 @@ def _log(x: Value, log_of_two: float) -> Value:
     return where((x > 0) & (x < math.inf), result, special)
 
 
+def coarsen(x: Value) -> Value:
+    """Round an f32 to bf16's precision in two steps. NaN stays NaN.
+
+    Cutting off its lower half costs a number 0.72 / 256 of itself, on average over a binade, so it
+    is made that much larger first.
+    """
+    return ((x * (1 + 1 / (512 * _LN2))).bits_as(U32) & 0xFFFF0000).bits_as(F32)
+
+
 def _floordiv(a: Value, b: Value) -> Value:
     if a.dtype is I32 and b.constant is None and (a.axes or b.axes):
         # There is no vector division of integers, but an f64 holds this quotient exactly enough.
@@ -137,6 +146,7 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "exp": lambda x: _exp(x, _LOG2E),
     "exp2": lambda x: _exp(x, 1),
     "tanh": _tanh,
+    "coarsen": coarsen,
     "log": lambda x: _log(x, _LN2),
     "log2": lambda x: _log(x, 1),
     "floordiv": _floordiv,

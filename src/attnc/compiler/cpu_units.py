@@ -8,7 +8,7 @@ from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
 from attnc.backends.targets.matrix import choose, common_type
 from attnc.ir.counts import round_up
-from attnc.ir.dtypes import F16, DType
+from attnc.ir.dtypes import DType
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
@@ -40,8 +40,9 @@ def unit_of(tiling: Tiling, target: Cpu) -> Unit | None:
 
 def packed(op: AttentionOp, unit: Unit) -> dict[str, Any]:
     """The fields of a tiling whose products are on `unit`. Packing takes the place of staging."""
-    vanishing = 2.0**-25 if F16 in unit.types else 0  # half of the smallest f16
-    return {"factor_type": _factor_type(op), "term_group": unit.k, "vanishing": vanishing}
+    dtype = _factor_type(op)
+    weight_type = dtype if dtype in unit.types else None  # two pieces keep 16 bits
+    return {"factor_type": dtype, "term_group": unit.k, "weight_type": weight_type}
 
 
 def product_cost(tiling: Tiling, target: Cpu, rows: int, terms: int) -> float:

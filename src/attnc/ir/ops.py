@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from attnc.ir.builder import current
-from attnc.ir.dtypes import BOOL, F32, F64, INDEX, DType
+from attnc.ir.dtypes import BF16, BOOL, F32, F64, INDEX, DType
 from attnc.ir.nodes import Axes, Axis, Operand, Reach, Tensor, Value, lane_axes, union
 
 Reduction = Literal["add", "max", "min", "or", "and"]
@@ -92,6 +92,11 @@ def log(x: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     return current().apply("tanh", x)
+
+
+def rounded(x: Value, dtype: DType) -> Value:
+    """An f32 that `dtype` holds exactly, within 0.72 of a unit in its last place."""
+    return current().apply("coarsen", x) if dtype is BF16 else x.to(dtype).to(F32)
 
 
 def keep(tile: Value) -> Value:

@@ -18,7 +18,7 @@ _BASIC = {
 }
 # These have no instruction, so lowering spells them out. `floordiv` and `mod` round as Python
 # does, and give 0 for a divisor of 0.
-_ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh")
+_ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh", "coarsen")
 COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
 ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2, "fmin": 2}

@@ -109,7 +109,9 @@ class Tiling:
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
     factor_type: DType | None = None  # in which products take Q, K and V, if not widened
     term_group: int = 1  # a product adds so many terms at once, and can leave none of them out
-    vanishing: float = 0  # a weight up to this is rounded to zero for its product
+    weight_type: DType | None = (
+        None  # weights are rounded to it, and their product made up for that
+    )
     taller: tuple[int, Tiling] | None = None  # a tile of more than so many rows follows this one
     fused: bool = True
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnc.ir.dtypes import Array, saturated
+from attnc.ir.dtypes import BF16, Array, saturated
 from attnc.ir.lane_ops import ARENA, ON_TILES, WORKSPACE
 from attnc.ir.nodes import Axes, Axis, Block, Op, Program, Tensor, Value
 from attnc.ir.ops import identity
@@ -44,6 +44,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor")},
     "exp_nonpositive": np.exp,
+    "coarsen": lambda x: np.asarray(x).astype(BF16.numpy),
     "fraction": lambda x: np.where(np.isinf(x), 0, x - np.floor(x)),
     "scale": lambda a, x: a * np.exp2(np.floor(x)),
     "min": lambda a, b: np.where(a < b, a, b),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 
@@ -13,17 +12,15 @@ from attnc.backends.cpu.lower.permute import joined, transpose
 from attnc.backends.cpu.lower.positions import At, Place, visit, walk
 from attnc.backends.cpu.lower.products import Packing
 from attnc.backends.cpu.lower.steps import Buffer, Nest
-from attnc.backends.elementary import exp_by_scaling
+from attnc.backends.elementary import coarsen, exp_by_scaling
 from attnc.ir import lane_ops, ops
 from attnc.ir.dtypes import BF16, F32, U16, U32, DType
 from attnc.ir.lane_ops import ARENA, shuffle, splat
 from attnc.ir.nodes import Value
 
-# Cutting off its lower half costs a number 0.72 / 256 of itself, on average over a binade. Made
-# so much larger first, it is rounded without bias and to within 0.72 of a unit, and NaN stays NaN.
-_BEFORE_CUTTING = 1 + 1 / (512 * math.log(2))
 # Of a number: too little to show in any sum, and enough to keep a piece from zero.
 _TRACE = 2.0**-40
+_LEAST_NORMAL = 2.0**-126
 
 
 def emit_packing(context: Context, nest: Nest) -> None:
@@ -117,11 +114,19 @@ def _pieces(context: Context, buffer: Buffer, value: Value) -> list[Value]:
         return [convert(value, dtype, unit.types[0], context.target)]
     whole = convert(value, dtype, F32, context.target)
     if count == 1:
-        return [(whole * _BEFORE_CUTTING).bits_as(U32)]
+        return [(whole if buffer.tile.kind == "coarsen" else coarsen(whole)).bits_as(U32)]
     high = whole.bits_as(U32) & 0xFFFF0000
-    low = ops.fma(whole, _TRACE, whole - high.bits_as(F32))
-    is_finite = buffer.tile.kind == "exp_nonpositive"  # or NaN, which spoils the sum anyway
-    return [high, _or(None if is_finite else low.eq(low), low, 0).bits_as(U32)]
+    low = whole - high.bits_as(F32)
+    if _is_weight(buffer.tile):  # it is never infinite, but may be too small to leave a trace
+        return [high, ops.maximum(ops.minimum(whole, _LEAST_NORMAL), low).bits_as(U32)]
+    low = ops.fma(whole, _TRACE, low)
+    return [high, ops.where(low.eq(low), low, 0).bits_as(U32)]
+
+
+def _is_weight(tile: Value) -> bool:
+    if tile.kind == "select" and tile.operands[2].constant == 0:
+        return _is_weight(tile.operands[1])
+    return tile.kind == "exp_nonpositive"
 
 
 def _stacked(parts: Sequence[Value], word: DType) -> Value:
