@@ -125,5 +125,6 @@ def _streaming(op: AttentionOp, operand: Operand, columns: int, keys: int) -> fl
     run_bytes = keys * operand.dtype.size_bytes
     contiguous = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
     if not {*op.roles.key, SLOT}.isdisjoint(contiguous):
-        return 400 / run_bytes  # memory is read fastest in long runs
+        # Memory is read fastest in long runs, yet 1,024 keys took 1.3 times as long as 128.
+        return 80 / run_bytes
     return 0.1 * math.log2(max(1, run_bytes * columns / _STREAMED_TILE_BYTES))

@@ -10,7 +10,7 @@ from attnc.backends.cpu.stages import CpuBackend
 from attnc.backends.pipeline import Lowering
 from attnc.backends.targets.cpu import Cpu
 from attnc.compiler import cpu_backward, cpu_forward
-from attnc.compiler.cpu_units import unit_of
+from attnc.compiler.cpu_units import unit_for, unit_of
 from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
 from attnc.errors import ScheduleError
 from attnc.op.attention_op import AttentionOp
@@ -25,6 +25,16 @@ def backend(target: Cpu) -> CpuBackend:
 
 def capacity_bytes(target: Cpu) -> float:
     return math.inf
+
+
+def suited(op: AttentionOp, target: Cpu) -> Cpu:
+    """On AVX-512, 6 rows by 4 vectors load less than 8 by 2, and gained 4 to 12% at head_dim 512.
+
+    At 64 they gained half as much, and lost more than that at the edge of a short sequence.
+    """
+    is_wide = min(op.head_dim, op.value_dim) >= 256 and op.regime == "many"
+    has_room = target.registers >= 32 and target.block_vectors == 2
+    return target.with_block(4) if is_wide and has_room and not unit_for(op, target) else target
 
 
 def ranked(op: AttentionOp, schedule: Schedule, target: Cpu) -> list[Candidate]:

@@ -26,6 +26,10 @@ def capacity_bytes(target: Gpu) -> float:
     return target.memory_limit_bytes
 
 
+def suited(op: AttentionOp, target: Gpu) -> Gpu:
+    return target
+
+
 def ranked(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
     if op.sum_type is F64:
         raise UnsupportedError(f"{target.name} has no f64 attention; use f32, or a CPU.")

@@ -35,6 +35,9 @@ class Model(Protocol):
     def capacity_bytes(self, target: Any) -> float:
         """The fast memory that the hardware has, whatever limit is set."""
 
+    def suited(self, op: AttentionOp, target: Any) -> Any:
+        """The target, with whatever of its own choices depend on the op."""
+
     def ranked(self, op: AttentionOp, schedule: Schedule, target: Any) -> Sequence[Candidate]:
         """Those that follow `schedule`, in the order in which to try them."""
 

@@ -44,6 +44,7 @@ def model_of(target: Target) -> Model:
 @exclusive
 def search(op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int) -> Choice:
     model = model_of(target)
+    target = model.suited(op, target)
     ranked = model.ranked(op, schedule, target)
     found = _first_that_fits(op, ranked, target, limit_bytes)
     if found is None:
@@ -59,7 +60,7 @@ def search(op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int
 def ranking(op: AttentionOp, schedule: Schedule, target: Target) -> dict[tuple[int, ...], float]:
     """The tile sizes that are likely to fit the hardware, and their costs, in the order tried."""
     model = model_of(target)
-    ranked = model.ranked(op, schedule, target)
+    ranked = model.ranked(op, schedule, model.suited(op, target))
     costs: dict[tuple[int, ...], float] = {}
     for candidate in [
         x for x in ranked if x.memory_bytes <= model.capacity_bytes(target)

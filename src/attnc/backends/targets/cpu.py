@@ -55,6 +55,17 @@ class Cpu:
         """The lanes of one row of a register block."""
         return self.lanes(dtype) * self.block_vectors
 
+    def with_block(self, vectors: int) -> Cpu:
+        """With a register block so wide, and as tall as the registers allow.
+
+        It leaves room for one row of one operand and a broadcast of the other. SSE has no
+        multiply-add, and needs half of its registers for the products on their way.
+        """
+        is_sse = self.architecture == "x86_64" and self.vector_bytes == 16
+        sums = self.registers // 2 if is_sse else self.registers - vectors - 1
+        rows = min(sums // vectors, _MOST_BLOCK_ROWS)
+        return replace(self, block_rows=rows, block_vectors=vectors)
+
     @property
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
@@ -73,11 +84,7 @@ def _cpu(
         vector_bytes, registers, vectors = 16, 32, 4
     else:
         vector_bytes, registers, vectors = 32 if "avx2" in features else 16, 16, 2
-    # A block leaves room for one row of one operand and a broadcast of the other. SSE needs a
-    # second row, and copies, since it has no multiply-add.
-    spare = vectors + 1 if vector_bytes > 16 or registers > 16 else 8
-    rows = min((registers - spare) // vectors, _MOST_BLOCK_ROWS)
-    cpu = Cpu(name, triple, model, features, vector_bytes, registers, rows, vectors)
+    cpu = Cpu(name, triple, model, features, vector_bytes, registers, 1, 1).with_block(vectors)
     cache_bytes = cache_bytes or cpu.cache_bytes
     return replace(cpu, cache_bytes=cache_bytes, matrices=units_of(model, features))
 
