@@ -26,6 +26,7 @@ from attnc.op.schedule import Tiling
 
 # For each role that is summed over, the operand on the side of the rows and that of the keys.
 _FACTORS = {"head_dim": ("q", "k"), "value_dim": ("d_out", "v")}
+_WIDEST_UNIT = 2.0**60  # and its inverse; neither they nor their products come near the ends of f32
 
 
 class Run(NamedTuple):
@@ -99,8 +100,35 @@ class Scorer:
         """Before any key is hidden."""
         return self.modified(self.scaled(run), run)
 
-    def scaled(self, run: Run) -> Value:
-        return self._dot_products("head_dim", run) * self._problem.factor("scale")
+    @property
+    def unit(self) -> Value | None:
+        """What `in_units` leaves for the softmax to multiply by, on its way to the exponential."""
+        if not self.tiling.folds_scale:
+            return None
+        if self._is_modified:
+            return ops.const(1, self._op.sum_type)
+        return ops.where(self._scale_can_wait, self._problem.factor("scale"), 1).named("unit")
+
+    def in_units(self, run: Run) -> Value:
+        """The `scores`, over any `unit`."""
+        if self._is_modified or not self.tiling.folds_scale:
+            return self.scores(run)
+        sums = self._dot_products("head_dim", run)
+        return ops.branch(self._scale_can_wait, lambda: [sums], lambda: [self.scaled(run, sums)])[0]
+
+    @property
+    def _is_modified(self) -> bool:
+        op = self._op
+        return bool(op.score_mod or op.switches or (op.mask and op.mask.dtype.is_float))
+
+    @property
+    def _scale_can_wait(self) -> Value:
+        scale = self._problem.factor("scale")
+        return (scale > 1 / _WIDEST_UNIT) & (scale < _WIDEST_UNIT)
+
+    def scaled(self, run: Run, sums: Value | None = None) -> Value:
+        sums = self._dot_products("head_dim", run) if sums is None else sums
+        return sums * self._problem.factor("scale")
 
     def modified(self, scaled: Value, run: Run) -> Value:
         op, (scores, _) = self._op, self._capped(scaled)

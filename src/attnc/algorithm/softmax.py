@@ -13,15 +13,16 @@ A hidden key is one whose score is minus infinity.
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import inf
+from math import e, inf, log2
 from typing import NamedTuple, TypeAlias
 
-from attnc.ir.dtypes import BOOL, UNSIGNED, DType
+from attnc.ir.dtypes import BOOL, F32, U32, UNSIGNED, DType
 from attnc.ir.nodes import Axis, Value
 from attnc.ir.ops import (
     branch,
     const,
     contract,
+    exp2,
     exp_nonpositive,
     fma,
     full,
@@ -30,11 +31,13 @@ from attnc.ir.ops import (
     maximum,
     reduce,
     rounded,
+    stretched,
     where,
 )
 
 Onto: TypeAlias = Callable[[Value], Value]  # adds one tile's product to the sums so far
 Weights: TypeAlias = Callable[[Value], Value]  # of a tile of scores
+_EXACT_INTEGERS, _EXPONENT_BITS = 2.0**24, 0xFF << 23  # of an f32
 
 
 class Softmax(NamedTuple):
@@ -68,13 +71,25 @@ def single(logit: Value, value: Value) -> Softmax:
     return Softmax(logit, const(1, logit.dtype), where(logit.eq(-inf), 0, value))
 
 
-def absorb(state: Softmax, scores: Scores, apply: Callable[[Weights, Onto], Value]) -> Softmax:
-    """Fold in one tile of keys. `apply` adds the sum of their values under some weights."""
+def absorb(
+    state: Softmax,
+    scores: Scores,
+    apply: Callable[[Weights, Onto], Value],
+    unit: Value | None = None,
+) -> Softmax:
+    """Fold in one tile of keys. `apply` adds the sum of their values under some weights.
+
+    With a `unit`, which is positive, the scores and the peak are in multiples of it.
+    """
     peak = maximum(scores.highest, state.peak).named("peak")
-    decay = worth(state.peak, peak).named("decay")  # what earlier keys are now worth
+    # What earlier keys are now worth. It must be exactly 1 while the peak stands.
+    if unit is None:
+        decay = worth(state.peak, peak).named("decay")
+    else:
+        decay = exp2((state.peak - _shift(peak)) * (unit * log2(e))).named("decay")
 
     def weights_of(tile: Value) -> Value:
-        return worth(tile, peak).named("weights")
+        return (worth(tile, peak) if unit is None else _quickly(tile, peak, unit)).named("weights")
 
     def onto(product: Value) -> Value:
         return fma(state.weighted, decay, product).named("weighted")
@@ -104,6 +119,19 @@ def finish(state: Softmax, factor: Value) -> tuple[Value, Value]:
 def worth(scores: Value, peak: Value) -> Value:
     """exp(scores - peak), which is zero for a hidden key."""
     return exp_nonpositive(scores - _shift(peak))
+
+
+def _quickly(scores: Value, peak: Value, unit: Value) -> Value:
+    """`worth`, with one multiply-add for the unit, the change of base and the peak.
+
+    The peak's product is rounded and the scores' are not, so the highest weight is not quite 1.
+    That costs no more than rounding each score would, until the error is so large that the weight
+    overflows. Scores are whole numbers by then, so a power of two, which is exact, can stand in.
+    """
+    rate, shift = unit * log2(e), _shift(peak)
+    exact = (rate.bits_as(U32) & _EXPONENT_BITS).bits_as(F32)
+    rate = where(abs(shift) < _EXACT_INTEGERS / rate, rate, exact).named("rate")
+    return exp2(stretched(scores, rate, -shift * rate))
 
 
 def times(x: Value, factor: float) -> Value:

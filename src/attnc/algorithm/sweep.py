@@ -32,7 +32,7 @@ def sweep(
     op, scorer = entry.problem.op, Scorer(entry, rows, tiling)
 
     def absorb(state: Carried, keys: Run, mixed: Value) -> Softmax:
-        plain, some_hidden = scorer.scores(keys), mixed
+        plain, some_hidden = scorer.in_units(keys), mixed
         if op.score_mod and tiling.guards_values:  # it may return minus infinity
             some_hidden |= ops.reduce("min", plain, keys.axis, rows.axis).eq(-inf)
         some_hidden &= tiling.guards_values
@@ -46,7 +46,7 @@ def sweep(
 
             return softmax.weigh(surviving, values, keys.axis, scores.tile, some_hidden, onto)
 
-        return softmax.absorb(Softmax(*state), scores, apply)
+        return softmax.absorb(Softmax(*state), scores, apply, scorer.unit)
 
     def merge(a: Carried, b: Carried) -> Softmax:
         return softmax.merge(Softmax(*a), Softmax(*b))
@@ -55,6 +55,7 @@ def sweep(
     nothing = functools.partial(softmax.empty, rows.axis, columns.axis, op.sum_type)
     visit = _skipping(scorer, first, last, absorb)
     peak, total, weighted = in_blocks(tiling, first, last, nothing, visit, merge)
+    peak = peak if scorer.unit is None else peak * scorer.unit
     return Softmax(peak, total, softmax.times(weighted, 1 / tiling.lift))
 
 

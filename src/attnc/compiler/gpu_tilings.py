@@ -86,6 +86,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     lift=_LIFT if factor_type is F16 and target.flushes_factors else 1,
                     block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
                     masks_first=True,  # a reduction is costly
+                    folds_scale=bool(matrix) and op.q.dtype is not F32,
                     contracts_rows=False,  # a matrix instruction has no such form
                     accumulates_d_q=False,  # that makes too few items to fill a card
                     lists_sequences=False,  # several launches would each leave a card part idle

@@ -81,6 +81,15 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return current().apply("fma", a, b, c)
 
 
+def stretched(x: Value, factor: Value, offset: Value) -> Value:
+    """`fma`, with the promise that minus infinity in `x` stays so."""
+    return current().apply("fma", x, factor, offset, keeps_hidden=True)
+
+
+def exp2(x: Value) -> Value:
+    return current().apply("exp2", x)
+
+
 def exp_nonpositive(x: Value) -> Value:
     """e**x for x <= 0. Minus infinity gives exactly 0, and NaN gives NaN."""
     return current().apply("exp_nonpositive", x)

@@ -103,6 +103,7 @@ class Tiling:
     # Rounding errors pile up along one long sum, so tiles are summed in blocks, then the blocks.
     block_tiles: int | None = 32
     masks_first: bool = False  # a tile's highest scores are found once, after keys are hidden
+    folds_scale: bool = False  # into the exponential's argument; it needs tiles that are one block
     contracts_rows: bool = True  # the dot products of matching rows are a `contract`
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do

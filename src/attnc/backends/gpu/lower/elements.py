@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
 from attnc.backends.gpu.lower import numbers
@@ -123,7 +124,7 @@ class Elements:
 
     def fill(self, tile: Value, axis: Axis, number: float) -> None:
         """Set the positions past the extent of `axis`. Nothing else may rely on what they held."""
-        if self._filled.get((tile, axis)) == number:
+        if self._past(tile, axis) == number:
             return
         self._filled[tile, axis] = number
         values, places, extent = self.all_of(tile), self.places(tile.axes), self.extent(axis)
@@ -137,6 +138,15 @@ class Elements:
         else:  # only an edge tile pays
             is_short = extent < self.layout.spread(axis).room
             self.define(tile, ops.branch(is_short, masked, lambda: values))
+
+    def _past(self, tile: Value, axis: Axis) -> float | None:
+        """What the positions past the extent hold, if that is known."""
+        if (tile, axis) in self._filled or tile.op is None:
+            return self._filled.get((tile, axis))
+        if tile.op.attrs.get("keeps_hidden") or tile.kind == "exp2":
+            is_hidden = self._past(tile.operands[0], axis) == -inf
+            return None if not is_hidden else 0 if tile.kind == "exp2" else -inf
+        return None
 
     def _compute(self, tile: Value, place: Place) -> Value:
         op = tile.op
