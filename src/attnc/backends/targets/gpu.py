@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
+from attnc.backends.targets import gpu_sizes
 from attnc.backends.targets.matrix import Matrix
 from attnc.ir.dtypes import BF16, F16, DType
 
@@ -65,6 +66,7 @@ class Gpu:
     has_watchdog: bool = False  # then keys stay in parts, which keep a workgroup short
     llvm_features: str = ""
     assembler: str | None = None  # a program that tells how many registers the code takes
+    size: gpu_sizes.CardSize | None = None  # of a typical card; a Vulkan adapter does not tell
 
     fast_memory: ClassVar = "shared", "workgroup"  # its name, and who has it
     computes_f64: ClassVar = False
@@ -124,6 +126,7 @@ _AMPERE = replace(
     gets_matrices=True,
     llvm_features="+ptx80",
     assembler="ptxas",
+    size=gpu_sizes.A100,
 )
 # What WebGPU promises of every adapter. A real one's own limits replace these.
 _WEBGPU = replace(
@@ -137,21 +140,22 @@ _WEBGPU = replace(
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        replace(_CDNA, name="gfx90a", flushes_factors=True),
-        _CDNA,
+        replace(_CDNA, name="gfx90a", flushes_factors=True, size=gpu_sizes.MI210),
+        replace(_CDNA, size=gpu_sizes.MI300X),
         replace(
             _CDNA,
             name="gfx950",
             memory_limit_bytes=163_840,
             matrices=(MFMA_WIDE,),
             converts_bf16=True,
+            size=gpu_sizes.MI355X,
         ),
-        _RDNA,
-        replace(_RDNA, name="gfx1201", matrices=(WMMA_12,)),
+        replace(_RDNA, size=gpu_sizes.RX_7900_XTX),
+        replace(_RDNA, name="gfx1201", matrices=(WMMA_12,), size=gpu_sizes.RX_9070_XT),
         _AMPERE,
-        replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376),
-        replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376),
-        replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448),
+        replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376, size=gpu_sizes.RTX_3090),
+        replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376, size=gpu_sizes.RTX_4090),
+        replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448, size=gpu_sizes.H100),
         _WEBGPU,
     )
 }
