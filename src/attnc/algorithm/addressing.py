@@ -41,6 +41,8 @@ class Problem:
         is_ragged = op.indirect and not (op.mask or op.unchecked or "b" in op.static_sizes)
         if is_ragged and tiling.lists_sequences:  # optional too; `size_b` is then its length
             self._declare(builder, Tensor("sequences", INDEX, 1, 0))
+        if op.loads_seed:
+            self._declare(builder, Tensor("seed", INDEX, 1, 0))
         for slot, (dtype, rank) in enumerate(op.tables):
             self._declare(builder, Tensor(f"table{slot}", dtype, rank))
         self.clamped: Clamped | None = None
@@ -95,6 +97,8 @@ class Entry:
         op = problem.op
         self.problem = problem
         self.index = index
+        # Here, since no compiler would move the load, or the hashes that follow it, out of a loop.
+        self.seed = ops.load(problem.tensors["seed"], [0]) if op.loads_seed else None
         self.at = problem.coordinates(op.roles.batch, index)
         if listed := problem.tensors.get("sequences"):
             b = self.at["b"]

@@ -108,6 +108,7 @@ class AttentionOp:
     unchecked: bool = False  # lengths, starts and page tables were not checked before the call
     dropout: bool = False  # the seed and the rate arrive at run time
     backward: Backward | None = None
+    loads_seed: bool = False  # dropout's seed lies on the card, and is not passed as numbers
 
     def __post_init__(self) -> None:
         self._check_maps()
