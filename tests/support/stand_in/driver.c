@@ -7,7 +7,7 @@
 #ifdef WITH_CUDA_H
 #include <cuda.h>
 #else
-typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute;
+typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode;
 typedef void *CUcontext, *CUmodule, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
 #endif
@@ -47,6 +47,7 @@ CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t size, CUs
 CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream stream)
   PASS(W(to), from, size, W(stream))
 CUresult cuStreamSynchronize(CUstream stream) PASS(W(stream))
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) PASS(W(mode))
 CUresult cuGetErrorString(CUresult status, const char **text) {
   *text = status ? "a planted failure" : "no error";
   return 0;
@@ -72,6 +73,7 @@ int hipMemcpyHtoDAsync(void *to, void *from, size_t size, void *stream)
 int hipMemcpyDtoHAsync(void *to, void *from, size_t size, void *stream)
   PASS(W(to), W(from), size, W(stream))
 int hipStreamSynchronize(void *stream) PASS(W(stream))
+int hipThreadExchangeStreamCaptureMode(int *mode) PASS(W(mode))
 const char *hipGetErrorString(int status) { return status ? "a planted failure" : "no error"; }
 
 #ifdef WITH_CUDA_H
@@ -79,5 +81,6 @@ _Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75, "");
 _Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76, "");
 _Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97, "");
 _Static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == 8, "");
+_Static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2, "");
 _Static_assert(CUDA_ERROR_NO_DEVICE == 100, "");
 #endif

@@ -111,6 +111,14 @@ class _Driver:
     def _wait(self, stream):
         assert self.card is not None
 
+    capture_mode = 0
+
+    def _exchange_mode(self, mode):
+        cell = c_int.from_address(mode)
+        self.capture_mode, cell.value = cell.value, self.capture_mode
+
+    cuThreadExchangeStreamCaptureMode = hipThreadExchangeStreamCaptureMode = _exchange_mode
+
     def _function(self, function, module, name):
         self._handle(function, _Function(*self._handles[module], ctypes.string_at(name).decode()))
 

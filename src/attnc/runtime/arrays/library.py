@@ -42,7 +42,10 @@ class Library(Protocol):
         """A dense result for inputs that lie at `place`. It may lie on the host instead."""
 
     def adopt(self, array: Array, place: Place | None = None) -> Any:
-        """A NumPy array as one of this library's. It does not wait for a card."""
+        """A NumPy array as one of this library's. It does not wait for a card.
+
+        A graph that captures the copy to a card must find the same values at every replay.
+        """
 
     def element(self, dtype: DType) -> Any:
         """The library's own name for a type."""
@@ -61,6 +64,10 @@ class Library(Protocol):
     def stream(self, place: Place) -> int:
         """Where the library now queues its work on that card. Zero is the default stream."""
         return 0
+
+    def is_capturing(self) -> bool:
+        """Whether what it now queues on a card is recorded in a graph, to be run later."""
+        return False
 
     def to_host(self, array: Any) -> Any:
         return array

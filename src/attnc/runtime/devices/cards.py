@@ -18,6 +18,7 @@ from attnc.ir.dtypes import U8
 from attnc.runtime.arrays.library import stream_at
 from attnc.runtime.arrays.places import Place
 from attnc.runtime.binder import effect
+from attnc.runtime.devices.capture import beside_any_graph, refuse_capture
 from attnc.runtime.devices.cuda import Cuda
 from attnc.runtime.devices.device import Job, Run, Tensors, owners, pack
 from attnc.runtime.devices.driver import Driver
@@ -69,7 +70,7 @@ class Card(Remote):
         return self.driver.using(self.place.number)
 
     def free_bytes(self) -> int:
-        with self.current():
+        with self.current(), beside_any_graph(self.driver):
             return self.driver.get("memory", ctypes.byref(ctypes.c_size_t()), kind=ctypes.c_size_t)
 
     def launch(self, jobs: Sequence[Job], tensors: Tensors) -> None:
@@ -97,6 +98,7 @@ class Card(Remote):
         return super().repeatable(jobs, tensors, call)
 
     def stage(self, jobs: Sequence[Job], tensors: Tensors) -> Staged:
+        refuse_capture()
         return _Copied(self, jobs, tensors)
 
     def packed(self, jobs: Sequence[Job], tensors: Tensors, start: int) -> list[_Queued]:
@@ -143,7 +145,7 @@ class Card(Remote):
                 f'compile for target "{self.target.name}" with memory_limit={limit}.'
             )
         functions = []
-        with self.current():
+        with self.current(), beside_any_graph(driver):
             module = driver.get("load", job.compiled.code)  # bytes end in the NUL that PTX needs
             for name, threads, shared_bytes, _ in job.plan.kernels:
                 handle = driver.get("function", module, abi.gpu_symbol(name).encode())

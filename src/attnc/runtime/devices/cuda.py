@@ -39,6 +39,7 @@ class Cuda(Driver):
             "upload": ("cuMemcpyHtoDAsync_v2",),
             "download": ("cuMemcpyDtoHAsync_v2",),
             "wait": ("cuStreamSynchronize",),
+            "capture_mode": ("cuThreadExchangeStreamCaptureMode", c_void_p),
             "device": ("cuDeviceGet", c_void_p, c_int),
             "attribute": ("cuDeviceGetAttribute", c_void_p, c_int, c_int),
             "context": ("cuDevicePrimaryCtxRetain", c_void_p, c_int),

@@ -38,6 +38,7 @@ class Hip(Driver):
             "upload": ("hipMemcpyHtoDAsync",),
             "download": ("hipMemcpyDtoHAsync",),
             "wait": ("hipStreamSynchronize",),
+            "capture_mode": ("hipThreadExchangeStreamCaptureMode", c_void_p),
             "properties": ("hipGetDevicePropertiesR0600", c_void_p, c_int),
             "current": ("hipGetDevice", c_void_p),
             "choose": ("hipSetDevice", c_int),
