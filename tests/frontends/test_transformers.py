@@ -14,6 +14,7 @@ import attnc
 from attnc.frontends.transformers.layer import attention_forward
 from attnc.frontends.transformers.lazy_mask import LazyMask
 from attnc.frontends.transformers.masks import make_mask
+from attnc.runtime.arrays.torch_tensors import LIBRARY
 
 SIZES = {
     **{"vocab_size": 100, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2},
@@ -126,6 +127,14 @@ def test_a_compiled_model(cache):
 def test_to_a_model_the_mask_is_eagers(rule, sizes):
     arguments = 2, *sizes, rule, LEFT_PADDED.bool()
     assert torch.equal(make_mask(*arguments, local_size=4), rules.eager_mask(*arguments))
+
+
+def test_a_cuda_graphs_mask_does_not_read_a_static_caches_count(monkeypatch):
+    arguments = 2, 5, 30, torch.tensor(15), 0, rules.causal_mask_function, LEFT_PADDED.bool()
+    expected = rules.eager_mask(*arguments)
+    monkeypatch.setattr(LIBRARY, "is_capturing", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "__int__", lambda _: pytest.fail("it was read"))
+    assert torch.equal(make_mask(*arguments), expected)
 
 
 def attend(*inputs, causal=True, **keywords):

@@ -9,7 +9,7 @@ from support.dropout import check_dropout, mask_of
 
 import attnc
 from attnc.calls import gradients
-from attnc.calls.gradients import Dropout
+from attnc.calls.dropout import Dropout
 from attnc.runtime.binder import forget_calls
 
 

@@ -10,7 +10,7 @@ from support.differentiate import both_passes, check_gradients
 
 import attnc
 from attnc.calls import broadcasts, gradients
-from attnc.calls.gradients import Dropout
+from attnc.calls.dropout import Dropout
 from attnc.runtime.binder import effect, forget_calls
 from attnc.runtime.devices import processor
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from attnc.calls import gradients
-from attnc.calls.gradients import Dropout
+from attnc.calls.dropout import Dropout
 from support.arrays import qkv
 from support.differentiate import assert_near, both_passes, double, exact, formula
 

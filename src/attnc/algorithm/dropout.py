@@ -22,7 +22,7 @@ def _kept(entry: Entry, at: Coordinates) -> Value:
     problem, op, here = entry.problem, entry.problem.op, {**entry.at, **at}
     position = [axis for axis in op.roles.query if axis == op.names.query]
     head = [axis for axis in op.roles.batch + op.roles.query if axis not in position]
-    low, high = (problem.scalar(name).to(U32) for name in ("seed_low", "seed_high"))
+    low, high = (half.to(U32) for half in _seed(entry))
 
     def word(stream: Value, index: Value) -> Value:
         return _mixed(_mixed(index.to(U32) + high) ^ stream)
@@ -32,6 +32,13 @@ def _kept(entry: Entry, at: Coordinates) -> Value:
     row = word(word(_mixed(low), which), problem.flat(position, here))
     key = word(word(_mixed(~low), which), problem.flat(op.roles.key, here))
     return (_mixed(row + key) >= problem.scalar("drop_below").to(U32)).named("kept")
+
+
+def _seed(entry: Entry) -> tuple[Value, Value]:
+    """Its lower and upper 32 bits, which are the same wherever it lies."""
+    if entry.seed is None:
+        return entry.problem.scalar("seed_low"), entry.problem.scalar("seed_high")
+    return entry.seed, entry.seed >> 32
 
 
 def _mixed(x: Value) -> Value:

@@ -16,8 +16,8 @@ class Call(NamedTuple):
     q_starts, kv_starts, page_table; table0, table1, ...
     Scalars: scale, v_scale, left, right, q_offset, from_end, fewest_queries; the op's switches; the
     numbers that mods captured, and the sizes of their tables.
-    With dropout: seed_low, seed_high, drop_below and first_head. Backward: the op's further
-    operands and all_keys.
+    With dropout: drop_below, first_head, and seed_low and seed_high or else the tensor seed.
+    Backward: the op's further operands and all_keys.
     """
 
     op: AttentionOp

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from attnc.calls.bind import views_of
 from attnc.calls.broadcasts import entries_at_once, finished, in_pieces, wanted, written
 from attnc.calls.call import Call
+from attnc.calls.dropout import Dropout
 from attnc.calls.mods.tracing import NO_MODS, Mods, trace_mods
-from attnc.calls.options import flag, frozen, real
+from attnc.calls.options import flag, frozen
 from attnc.calls.plan import plan_for
 from attnc.calls.prepare import prepare
 from attnc.calls.shapes import check_places
@@ -20,33 +20,7 @@ from attnc.op.attention_op import PAGE, Backward
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import Library, is_array, library_of
 from attnc.runtime.arrays.view import View, view_of
-from attnc.runtime.binder import bound, effect, step
-
-
-class Dropout(NamedTuple):
-    """Each weight is dropped with probability `p`. The seed and the shapes decide which."""
-
-    p: float
-    seed: int
-
-    @step
-    def scalars(self) -> dict[str, float]:
-        if not 0 <= (p := real("The dropout probability", self.p)) <= 1:
-            raise InputError(f"The dropout probability is {self.p}; give one from 0 to 1.")
-        if not isinstance(self.seed, Integral):
-            raise InputError(f"The dropout seed is {self.seed!r}; give an integer.")
-        return {
-            "seed_low": _signed(int(self.seed)),
-            "seed_high": _signed(int(self.seed) >> 32),
-            "first_head": 0,
-            "drop_below": _signed(min(round(p * 2**32), 2**32 - 1)),
-            "v_scale": 1 / (1 - p) if p < 1 else 0.0,
-        }
-
-
-def _signed(word: int) -> int:
-    """The lowest 32 bits, since not every GPU has longer integers."""
-    return (word + 2**31) % 2**32 - 2**31
+from attnc.runtime.binder import bound, effect
 
 
 class Gradients(NamedTuple):
@@ -71,11 +45,7 @@ class Request(NamedTuple):
     def call(self, q: Any, k: Any, v: Any) -> Call:
         options = self.options._replace(return_lse=True, out=None)
         call = prepare(views_of(q, k, v, options), options, self.mods)
-        if self.dropout is None:
-            return call
-        scalars = call.scalars | self.dropout.scalars()
-        scalars["v_scale"] *= call.scalars["v_scale"]
-        return call._replace(op=replace(call.op, dropout=True), scalars=scalars)
+        return call if self.dropout is None else self.dropout.added_to(call)
 
     @bound
     def forward(self, *inputs: Any) -> Any:

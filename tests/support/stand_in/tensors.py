@@ -40,6 +40,9 @@ class OnCards(TorchFunctionMode):
             self.waits.append("a copy from memory that is not pinned")
 
     def __torch_function__(self, function, types, arguments=(), options=None):
+        if foreign := [kind for kind in types if not issubclass(kind, torch.Tensor)]:
+            with self:  # a mod's traced values must see, too, where the tensors that they index lie
+                return foreign[0].__torch_function__(function, types, arguments, options)
         options, name = dict(options or {}), function.__name__
         name = function.__self__.__name__ if name == "__get__" else name
         cards = {self._card(x) for x in tree_leaves([arguments, options])} - {None}
@@ -80,4 +83,5 @@ def on_cards(driver):
         patch.setattr(torch.version, "hip", "6.4" if isinstance(driver, Hip) else None)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "current_stream", current_stream)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         yield mode

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from attnc.calls import api
-from attnc.calls.gradients import Dropout, Request, by_rows, run_backward, run_forward
+from attnc.calls.dropout import Dropout
+from attnc.calls.gradients import Request, by_rows, run_backward, run_forward
 from attnc.calls.options import real
 from attnc.errors import InputError
 from attnc.op.parameters import Options, options_from
@@ -114,9 +115,10 @@ def attend(
 
 
 @effect
-def _in_graph(tensors: tuple[Tensor | None, ...], settings: Settings) -> Any:
-    # Drawn out here, so that the operator itself is a pure function.
-    seed = torch.randint(2**63 - 1, (), device="cpu") if settings.dropout else None
+def _in_graph(tensors: tuple[Any, ...], settings: Settings) -> Any:
+    # Drawn out here, so that the operator itself is a pure function. On a card the draw is a
+    # kernel, which a CUDA graph runs again at each replay.
+    seed = torch.randint(2**63 - 1, (), device=tensors[0].device) if settings.dropout else None
     plain = float(settings.dropout), *settings[1:]
     if _transformed():
         return torch_graph.Attnc.apply(_Passes(plain), *tensors, seed)
@@ -159,7 +161,7 @@ class _Passes:
 
 def _request(mask: Any, sinks: Any, seed: Any, *given: Any) -> Request:
     settings = Settings(*given)
-    dropout = None if seed is None else Dropout(settings.dropout, seed.item())
+    dropout = None if seed is None else Dropout(settings.dropout, seed)
     return Request(settings.options(mask, sinks), dropout)
 
 

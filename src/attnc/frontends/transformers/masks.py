@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import masking_utils as rules
 
 from attnc.frontends.transformers.lazy_mask import Band, LazyMask
+from attnc.runtime.arrays.torch_tensors import LIBRARY
 
 
 def make_mask(
@@ -40,7 +41,8 @@ def make_mask(
     sides = _sides_of(mask_function, local_size)
     offset = q_offset - kv_offset
     # A static cache counts in a tensor, so that every decoding step can run one compiled graph.
-    if sides is None or (isinstance(offset, Tensor) and (compiling or q_length == 1)):
+    stays_unread = compiling or q_length == 1 or LIBRARY.is_capturing()
+    if sides is None or (isinstance(offset, Tensor) and stays_unread):
         keep = rules.sdpa_mask(
             *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
             allow_is_causal_skip=False,

@@ -23,6 +23,8 @@ _native = torch._C
 _unwrap_if_dead = _native._functorch.unwrap_if_dead
 # What torch's own compiled code allocates with. The public ways take three times as long.
 _empty_on_host = _native._dynamo.guards._empty_strided_cpu
+# What is pinned during a capture then belongs to the graph. Before, it was handed out again.
+_GRAPHS_KEEP_PINNED_MEMORY = torch.__version__ >= "2.11"
 
 
 class Torch(Library):
@@ -51,12 +53,23 @@ class Torch(Library):
             tensor = live(_empty_on_host)(shape, dense_strides(shape, U8), element)
         return View(tensor.data_ptr(), shape, strides, dtype, tensor, place)
 
-    @step
     def adopt(self, array: Array, place: Place | None = None) -> Any:
+        # Even of a constant, a binder must not keep the copy: it belongs to one stream or graph.
+        return live(self._adopted)(array, place)
+
+    def _adopted(self, array: Array, place: Place | None) -> Any:
         dtype = element_type("A result", array.dtype)
         bits = array.view(UNSIGNED[dtype.size_bytes].numpy)  # torch takes bf16 and fp8 only so
         tensor = torch.from_numpy(bits).view(self.element(dtype))
-        return tensor.pin_memory().to(str(place), non_blocking=True) if place else tensor
+        if not place:
+            return tensor
+        if not _GRAPHS_KEEP_PINNED_MEMORY and self.is_capturing():
+            raise UnsupportedError(
+                f"With torch {torch.__version__}, a CUDA graph cannot hold a list or an array in "
+                "host memory; give lengths, sinks and what mods capture as tensors on the card, "
+                "or upgrade to torch 2.11."
+            )
+        return tensor.pin_memory().to(str(place), non_blocking=True)
 
     def element(self, dtype: DType) -> Any:
         return getattr(torch, dtype.long_name)
@@ -70,6 +83,9 @@ class Torch(Library):
     def stream(self, place: Place) -> int:
         cuda = torch.cuda
         return int(cuda.current_stream(place.number).cuda_stream) if cuda.is_initialized() else 0
+
+    def is_capturing(self) -> bool:
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def to_host(self, array: Any) -> Any:
         return array.cpu()
