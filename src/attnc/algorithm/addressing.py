@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from attnc.algorithm.clamping import Clamped
+from attnc.algorithm.clamping import PACKED, Clamped
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import BOOL, INDEX, U8
@@ -48,7 +48,12 @@ class Problem:
         self.clamped: Clamped | None = None
         if op.unchecked:
             sequences, keys = self.count(op.names.batch), self.size(op.names.key)
-            self.clamped = Clamped(builder, self.tensors, self.size, sequences, keys)
+            listed = {
+                side: (self.per_position(*self.axes_of(side)), tiling.query_tile)
+                for side in tiling.lists_tiles
+                if PACKED[side] in op.indirect
+            }
+            self.clamped = Clamped(builder, self.tensors, self.size, sequences, keys, listed)
 
     def _declare(self, builder: Builder, tensor: Tensor) -> None:
         self.tensors[tensor.name] = builder.declare(tensor)
@@ -76,6 +81,11 @@ class Problem:
             index = index * self.size(axis) + at[axis]
         return index
 
+    def axes_of(self, side: str) -> tuple[tuple[str, ...], str | None]:
+        """Those of the rows, for "q", or of the keys, for "kv"; and which is the position."""
+        roles, names = self.op.roles, self.op.names
+        return (roles.query, names.query) if side == "q" else (roles.key, names.key)
+
     def per_position(self, axes: Sequence[str], position: str | None) -> Value:
         """How many rows, or keys, share one position."""
         return self.count([axis for axis in axes if axis != position])
@@ -93,13 +103,13 @@ def unravel(flat: Value, sizes: Sequence[Operand]) -> list[Value]:
 class Entry:
     """One position along the batch axes, with its own lengths."""
 
-    def __init__(self, problem: Problem, index: Value) -> None:
+    def __init__(self, problem: Problem, index: Value, at: Coordinates | None = None) -> None:
         op = problem.op
         self.problem = problem
         self.index = index
         # Here, since no compiler would move the load, or the hashes that follow it, out of a loop.
         self.seed = ops.load(problem.tensors["seed"], [0]) if op.loads_seed else None
-        self.at = problem.coordinates(op.roles.batch, index)
+        self.at = problem.coordinates(op.roles.batch, index) if at is None else dict(at)
         if listed := problem.tensors.get("sequences"):
             b = self.at["b"]
             (self.at["b"],) = ops.branch(
@@ -121,17 +131,27 @@ class Entry:
         self.rows_per_query = problem.per_position(op.roles.query, op.names.query)
         self.rows = (self.queries * self.rows_per_query).named("rows")
 
-    def _own(self, name: str, step: int = 0) -> Value:
+    @classmethod
+    def placed(cls, problem: Problem, at: Coordinates) -> Entry:
+        return cls(problem, problem.flat(problem.op.roles.batch, at), at)
+
+    @property
+    def key_count(self) -> Value:
+        """Along all the key axes together."""
+        return self.keys * self.problem.per_position(*self.problem.axes_of("kv"))
+
+    def own(self, name: str, step: int = 0) -> Value:
+        """Its element of an index array, or the one `step` further on."""
         if self.problem.clamped:
             return self.problem.clamped.own(name, self.b, step)
         return ops.load(self.problem.tensors[name], [self.b + step])
 
     def _sequence_length(self, starts: str) -> Value:
-        return self._own(starts, 1) - self._own(starts)
+        return self.own(starts, 1) - self.own(starts)
 
     def _optional(self, name: str, otherwise: Value) -> Value:
         given = ops.present(self.problem.tensors[name])
-        return ops.branch(given, lambda: [self._own(name)], lambda: [otherwise])[0]
+        return ops.branch(given, lambda: [self.own(name)], lambda: [otherwise])[0]
 
     def key_range(self, first_row: Operand, row_count: Value) -> tuple[Value, Value]:
         """Where the keys that these rows might see begin and end, as flat indices."""
@@ -145,12 +165,21 @@ class Entry:
         keys_per_position = problem.per_position(op.roles.key, op.names.key)
         return start * keys_per_position, stop * keys_per_position
 
+    def band_hides(self, first_row: Value, row_count: Value, start: Value, stop: Value) -> Value:
+        """Whether the band hides from any of these rows a key from `start` up to `stop`."""
+        problem = self.problem
+        first = first_row // self.rows_per_query + self.offset
+        last = (row_count + first_row - 1) // self.rows_per_query + self.offset
+        keys_per_position = problem.per_position(*problem.axes_of("kv"))
+        lowest = (last - problem.scalar("left")) * keys_per_position
+        return (start < lowest) | (stop > (first + problem.scalar("right") + 1) * keys_per_position)
+
     def indices(self, name: str, at: Coordinates) -> list[Value]:
         """The indices of operand `name` at these coordinates."""
         problem, here = self.problem, {**self.at, **at}
         indirect: dict[str, Callable[[], Value]] = {
-            TOKEN: lambda: self._own("q_starts") + here["q"],
-            KV_TOKEN: lambda: self._own("kv_starts") + here["k"],
+            TOKEN: lambda: self.own("q_starts") + here["q"],
+            KV_TOKEN: lambda: self.own("kv_starts") + here["k"],
             SLOT: lambda: here["k"] % problem.size(SLOT),
             PAGE: lambda: ops.load(
                 problem.tensors["page_table"], [self.b, here["k"] // problem.size(SLOT)]

@@ -18,6 +18,7 @@ from attnc.algorithm.mask_ranges import Survey, is_worth_a_survey
 from attnc.algorithm.scores import Run, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.sweep import sweep
+from attnc.algorithm.tile_classes import Classes, Classifier
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building
 from attnc.ir.nodes import Axis, Program, Tensor, Value
@@ -30,7 +31,7 @@ _ITEMS_PER_THREAD = 4
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
         work = Forward(builder, op, tiling)
-        work.add_kernels("attend", lambda x: sweep(*x.tile, x.tiling, x.first, x.last))
+        work.add_kernels("attend", lambda x: sweep(*x.tile, x.tiling, x.first, x.last, x.classes))
         return builder.finish("tile")
 
 
@@ -47,6 +48,7 @@ class Part(NamedTuple):
     tile: Tile
     first: Value
     last: Value
+    classes: Classes | None
     tiling: Tiling
 
 
@@ -60,7 +62,11 @@ class Forward:
     def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
         self._builder, self._op, self._tiling = builder, op, tiling
         self.problem = problem = Problem(builder, op, tiling)
-        self._survey = Survey(builder, problem, tiling.key_tile) if is_worth_a_survey(op) else None
+        self._survey, self._classifier = None, None
+        if tiling.steers_by_scalars and (op.mask or op.mask_mod):
+            self._classifier = Classifier(builder, problem, tiling)
+        elif is_worth_a_survey(op):
+            self._survey = Survey(builder, problem, tiling.key_tile)
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
         self.column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
         self.tile_rows = self._balanced_rows(rows, entries * self.column_tiles).named("tile_rows")
@@ -162,9 +168,12 @@ class Forward:
         length = ops.round_up(even, tiling.key_tile)
         return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
 
-    def _key_range(self, tile: Tile) -> tuple[Value, Value]:
-        keys = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
-        return self._survey.narrow(tile.entry, tile.rows, *keys) if self._survey else keys
+    def _key_range(self, tile: Tile) -> tuple[Value, Value, Classes | None]:
+        entry, rows, _ = tile
+        keys = entry.key_range(rows.start, ops.extent_of(rows.axis))
+        if self._classifier:
+            return self._classifier.look_up(entry, rows.start // self._tiling.query_tile, *keys)
+        return *(self._survey.narrow(entry, rows, *keys) if self._survey else keys), None
 
     def with_part(self, item: Value, body: Callable[[Part], None]) -> None:
         """Items count through tiles of rows, then tiles of value_dim, then parts of the keys."""
@@ -178,9 +187,9 @@ class Forward:
             start = parts.first + number * parts.length
 
             def run() -> None:
-                first, last = self._key_range(tile)
+                first, last, classes = self._key_range(tile)
                 first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
-                body(Part(item, tile, first, last, tiling))
+                body(Part(item, tile, first, last, classes, tiling))
 
             ops.when(number < parts.number, run)
 

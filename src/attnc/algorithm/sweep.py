@@ -12,6 +12,7 @@ from attnc.algorithm.addressing import Entry
 from attnc.algorithm.dropout import dropped
 from attnc.algorithm.scores import Run, Scorer
 from attnc.algorithm.softmax import Softmax
+from attnc.algorithm.tile_classes import Classes
 from attnc.algorithm.trimming import trim, trim_strips
 from attnc.ir import ops
 from attnc.ir.dtypes import BOOL
@@ -26,7 +27,13 @@ Absorb: TypeAlias = Callable[[Carried, Run, Value], Carried]
 
 
 def sweep(
-    entry: Entry, rows: Run, columns: Run, tiling: Tiling, first: Value, last: Value
+    entry: Entry,
+    rows: Run,
+    columns: Run,
+    tiling: Tiling,
+    first: Value,
+    last: Value,
+    classes: Classes | None = None,
 ) -> Softmax:
     """The softmax state of `rows` over the keys from `first` up to `last`."""
     op, scorer = entry.problem.op, Scorer(entry, rows, tiling)
@@ -53,7 +60,7 @@ def sweep(
 
     scorer.prepare(first)
     nothing = functools.partial(softmax.empty, rows.axis, columns.axis, op.sum_type)
-    visit = _skipping(scorer, first, last, absorb)
+    visit = _skipping(scorer, first, last, absorb, classes)
     peak, total, weighted = in_blocks(tiling, first, last, nothing, visit, merge)
     peak = peak if scorer.unit is None else peak * scorer.unit
     return Softmax(peak, total, softmax.times(weighted, 1 / tiling.lift))
@@ -68,7 +75,9 @@ def over_visible(
     return on_grid(first, last, scorer.tiling.key_tile, initial, visit)
 
 
-def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visit:
+def _skipping(
+    scorer: Scorer, first: Value, last: Value, absorb: Absorb, classes: Classes | None = None
+) -> Visit:
     op, tiling, owned = scorer.entry.problem.op, scorer.tiling, scorer.owned.axis
 
     def visit(tile_start: Value, carried: Carried) -> Carried:
@@ -79,6 +88,12 @@ def _skipping(scorer: Scorer, first: Value, last: Value, absorb: Absorb) -> Visi
         stop = ops.minimum(tile_start + tiling.key_tile, last)
         if not op.hides_keys:
             return take(start, stop, ops.const(False, BOOL))
+        if classes:
+            is_taken, mixed = classes.of(tile_start)
+            return ops.branch(is_taken, lambda: take(start, stop, mixed), lambda: carried)
+        if tiling.steers_by_scalars:  # a band has already set `first` and `last`
+            rows = scorer.owned.start, ops.extent_of(owned)
+            return take(start, stop, scorer.entry.band_hides(*rows, start, stop))
         run = scorer.streamed(start, stop)
         visible = scorer.visible(run)
         always, maybe = truth(visible, (owned, run.axis), thorough=False)

@@ -59,6 +59,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
     values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
     splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if few else 1)
     may_join = splits > 1 and not schedule.key_splits and not target.has_watchdog
+    on_card = target.size is not None and schedule.fused is not False
     is_forced = bool(schedule.query_tile or schedule.value_tile or schedule.subgroups)
     for subgroups, rows in itertools.product(
         _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
@@ -90,6 +91,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
                     contracts_rows=False,  # a matrix instruction has no such form
                     accumulates_d_q=False,  # that makes too few items to fill a card
                     lists_sequences=False,  # several launches would each leave a card part idle
+                    steers_by_scalars=on_card and few is None and not op.backward,
                     stores_along_keys=True,  # a lane holds a run of keys
                     factor_type=factor_type,
                     fused=schedule.fused is not False,

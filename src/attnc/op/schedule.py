@@ -108,6 +108,10 @@ class Tiling:
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
+    # Of "q" and "kv", the packed sides whose tiles a first kernel lists, if starts are unchecked.
+    lists_tiles: tuple[str, ...] = ()
+    # The sweep reduces no tile to decide on its bounds and branches, so any thread can follow it.
+    steers_by_scalars: bool = False
     factor_type: DType | None = None  # in which products take Q, K and V, if not widened
     term_group: int = 1  # a product adds so many terms at once, and can leave none of them out
     weight_type: DType | None = (

@@ -1,0 +1,73 @@
+"""Number the tiles of all batch entries, along their rows or along their keys.
+
+Tiles lie in lines. As a rule a line is one batch entry. In a packed batch whose lengths the host
+does not know, a line is one head, with the tiles of all sequences end to end and at most one
+spare after each. So their number follows from the number of tokens.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from attnc.algorithm.addressing import Entry, Problem, unravel
+from attnc.algorithm.clamping import PACKED, first_tile
+from attnc.ir import ops
+from attnc.ir.nodes import Value
+
+_SEQUENCE = "b"
+
+
+class Tiles:
+    def __init__(
+        self, problem: Problem, side: str, tile: int, size: Callable[[str], Value] | None = None
+    ) -> None:
+        """`side` is "q" or "kv". With a `size` of 1, an axis's first position stands for all."""
+        self._problem, self._side, self._tile = problem, side, tile
+        self._size, op = size or problem.size, problem.op
+        along, position = problem.axes_of(side)
+        self._is_packed = PACKED[side] in op.indirect
+        self._is_listed = bool(problem.clamped and side in problem.clamped.listed)
+        self._heads = [axis for axis in op.roles.batch if axis != _SEQUENCE]
+        self._axes = self._heads if self._is_listed else op.roles.batch
+        self._per_token = problem.per_position(along, position)
+        self.lines = self._product(self._axes)
+        self._per_entry = ops.ceil_div(self._product(along), tile)
+        self.per_line = self._per_head if self._is_listed else self._per_entry
+        self.count = self.lines * self.per_line
+
+    def locate(self, line: Value, number: Value) -> tuple[Entry, Value]:
+        """The batch entry, and which of its tiles this is. It may not have so many."""
+        digits = unravel(line, [self._size(axis) for axis in self._axes[1:]])
+        at, problem = dict(zip(self._axes, digits, strict=False)), self._problem
+        if not self._is_listed:
+            return Entry.placed(problem, at), number
+        assert problem.clamped is not None
+        at[_SEQUENCE] = problem.clamped.sequence_of(self._side, number)
+        entry = Entry.placed(problem, at)
+        return entry, number - self._first(entry)
+
+    @property
+    def slots(self) -> Value:
+        """How many places a workspace needs, to have one for each tile that exists."""
+        return self._product(self._heads) * self._per_head if self._is_packed else self.count
+
+    def slot(self, entry: Entry, tile: Value) -> Value:
+        index = ops.const(0)
+        for axis in self._heads if self._is_packed else self._axes:
+            index = index * self._size(axis) + ops.minimum(entry.at[axis], self._size(axis) - 1)
+        if self._is_packed:
+            return index * self._per_head + self._first(entry) + tile
+        return index * self._per_entry + ops.minimum(tile, self._per_entry - 1)
+
+    @property
+    def _per_head(self) -> Value:
+        tokens, sequences = self._problem.size(PACKED[self._side]), self._problem.size(_SEQUENCE)
+        return first_tile(sequences, tokens * self._per_token, self._tile)
+
+    def _first(self, entry: Entry) -> Value:
+        return first_tile(entry.b, entry.own(f"{self._side}_starts") * self._per_token, self._tile)
+
+    def _product(self, axes: Sequence[str]) -> Value:
+        return functools.reduce(operator.mul, map(self._size, axes), ops.const(1))
