@@ -15,19 +15,36 @@ TYPES = {
     "f16x2": np.dtype(np.uint32),
     "bf16x2": np.dtype(np.uint32),
 }
+_SMALLEST_NORMAL = {
+    TYPES[x]: ml_dtypes.finfo(TYPES[x]).smallest_normal for x in ("f16", "bf16", "f32", "f64")
+}
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_ORDERS |= {"lo": operator.lt, "ls": operator.le, "hi": operator.gt, "hs": operator.ge}
 _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _SIMPLE = {
-    **{"mov": np.asarray, "cvta": np.asarray, "neg": np.negative, "abs": np.abs, "not": np.invert},
+    **{"mov": np.asarray, "neg": np.negative, "abs": np.abs, "not": np.invert},
     **{"add": np.add, "sub": np.subtract, "rem": np.fmod, "sqrt": np.sqrt, "rcp": np.reciprocal},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
     **{"min": np.fmin, "max": np.fmax, "copysign": lambda sign, x: np.copysign(x, sign)},
 }
-_HARMLESS = {"rn", "lo", "to", "global"}
+_HARMLESS = {"rn", "lo"}
+# These are exact here. A card's differ in their last bits.
+_APPROXIMATE = {
+    **{"ex2": np.exp2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
+    **{"rcp": np.reciprocal, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
+}
 
 
 def is_float(kind):
     return "f" in kind
+
+
+def flushed(x):
+    """With zeros for the subnormal numbers, if it is of floats. Other types pass."""
+    if x.dtype.kind in "biu":
+        return x
+    is_tiny = np.abs(x) < _SMALLEST_NORMAL[x.dtype]
+    return np.where(is_tiny, np.copysign(np.zeros_like(x), x), x) if is_tiny.any() else x
 
 
 @cache
@@ -36,11 +53,18 @@ def meaning(name, suffixes):
     kinds = [x for x in suffixes if x in TYPES]
     kind, modes = kinds[-1], {x for x in suffixes if x not in TYPES}
     if name == "cvt":
+        if len(kinds) != 2:
+            raise KeyError(name)
         return [kind] * (1 + kinds[0].endswith("x2")), _conversion(*kinds, modes)
-    if kind.endswith("x2"):
-        raise KeyError(name)
+    if kind.endswith("x2") and name != "setp":
+        return _by_halves(name, suffixes, kind)
+    if "ftz" in modes:
+        sources, exact = meaning(name, tuple(x for x in suffixes if x != "ftz"))
+        return sources, lambda *values: flushed(exact(*map(flushed, values)))
     if name in _SIMPLE and modes <= _HARMLESS:
         return [kind, kind], _SIMPLE[name]
+    if name in _APPROXIMATE and modes == {"approx"}:
+        return [kind], _APPROXIMATE[name]
     match name:
         case "mul" | "mad" if modes <= {"rn", "lo", "hi", "wide"}:
             wide = f"{kind[0]}{2 * int(kind[1:])}" if "wide" in modes else kind
@@ -52,18 +76,26 @@ def meaning(name, suffixes):
             ], lambda a, b, *c: sum(c, product(a, b)) if c else product(a, b)
         case "fma" if modes == {"rn"}:
             return [kind] * 3, lambda a, b, c: (a.astype(np.longdouble) * b + c).astype(a.dtype)
-        case "div":
+        case "div" if modes == {"approx"}:
+            return [kind, kind], lambda a, b: a * flushed(np.reciprocal(b))
+        case "div" if modes <= {"rn", "full"}:
             return [kind, kind], np.divide if is_float(kind) else _quotient
-        case "ex2" if modes == {"approx", "ftz"}:
-            return [kind], lambda x: np.where(x < -126, 0, np.exp2(x))
+        case "min" | "max" if modes == {"NaN"}:
+            return [kind, kind], np.minimum if name == "min" else np.maximum
+        case "popc":
+            return [kind], lambda x: np.bitwise_count(x).astype(np.uint32)
+        case "clz":
+            return [kind], lambda x: np.uint32([8 * x.itemsize - int(n).bit_length() for n in x])
         case "shl" | "shr":
             shift = np.left_shift if name == "shl" else np.right_shift
             return [kind, "u32"], lambda x, n: shift(x, np.minimum(n, 64).astype(x.dtype))
         case "shf" if "wrap" in modes:
             return [kind] * 3, lambda low, high, n: _funnel(low, high, n & 31, "l" in modes)
+        case "shf" if "clamp" in modes:
+            return [kind] * 3, lambda low, high, n: _funnel(low, high, n.clip(0, 32), "l" in modes)
         case "selp":
             return [kind, kind, "pred"], lambda a, b, first: np.where(first, a, b)
-        case "setp" if len(modes) == 1:
+        case "setp" if len(modes) == 1 and not kind.endswith("x2"):
             return [kind, kind], _comparison(*modes, is_float(kind))
         case "prmt" if not modes:
             return [kind] * 3, _permute
@@ -72,6 +104,16 @@ def meaning(name, suffixes):
         case "bfi":
             return [kind, kind, "u32", "u32"], _with_field
     raise KeyError(name)
+
+
+def _by_halves(name, suffixes, kind):
+    half = kind.removesuffix("x2")
+    sources, function = meaning(name, tuple(half if x == kind else x for x in suffixes))
+
+    def both(*words):
+        return function(*(x.view(TYPES[half]) for x in words)).astype(TYPES[half]).view(np.uint32)
+
+    return [kind] * len(sources), both
 
 
 def _high_product(a, b):
