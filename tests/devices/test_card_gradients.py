@@ -1,5 +1,6 @@
 """torch's autograd through attnc on a card, against the plain formula in float64."""
 
+import numpy as np
 import pytest
 import torch
 from support.arrays import normal, qkv
@@ -48,3 +49,15 @@ def test_both_passes(rng, card, dtype, d, group, causal, p):
     expected = {"out": formula(*map(double, given), **options)[0].numpy()}
     expected |= exact(*given, seeds, **options)
     assert_near(dict(zip(expected, found, strict=True)), expected, seeds.dtype)
+
+
+def test_what_a_padded_key_holds_reaches_no_gradient(rng, card):
+    queries, keys = (333, 450) if card.is_real else (20, 37)
+    q, k, v = qkv(rng, queries, keys, d=64, dtype="f16")
+    seeds, is_kept = normal(rng, q.shape, "f16"), np.arange(keys) < keys - 10
+    expected = exact(q, k, v, seeds, mask=is_kept)
+    k[0, :, -10:], k[1, 0, -1], v[1, :, -5:] = np.nan, np.inf, np.nan
+    inputs = card.leaves(q, k, v)
+    out = scaled_dot_product_attention(*inputs, *card.send(is_kept))
+    found = card.fetch(*card.gradients(out, inputs, *card.send(seeds)))
+    assert_near(dict(zip("qkv", found, strict=True)), expected, q.dtype)

@@ -12,12 +12,14 @@ of `one_sweep.py`, which takes five.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from attnc.algorithm.addressing import Entry, Problem, unravel
 from attnc.algorithm.backward.mask_gradient import MaskGradient
+from attnc.algorithm.backward.mending import Mending
 from attnc.algorithm.backward.one_sweep import OneSweep
-from attnc.algorithm.backward.retrace import Retracer
+from attnc.algorithm.backward.retrace import Retracer, may_hide
 from attnc.algorithm.backward.row_terms import RowTerms, with_owned
 from attnc.algorithm.backward.sums import RECIPES, Sums, reach
 from attnc.algorithm.scores import Run
@@ -60,18 +62,24 @@ def _add_sweep(
         problem.count(op.roles.query if owns_rows else op.roles.key), tiling.query_tile
     )
     pieces = max(1, -(-getattr(op, RECIPES[names[0]][0]) // tiling.value_tile))
+    items = problem.count(op.roles.batch) * tiles * pieces
+    is_unguarded = owns_rows and may_hide(op) and not tiling.guards_values
+    mending = Mending(builder, tiling, terms, items) if is_unguarded else None
 
-    def run(item: Value) -> None:
+    def sweep(item: Value, entry: Entry, owned: Run, piece: Value) -> None:
+        sums = Sums(Retracer(entry, owned, tiling, terms), names, piece)
+        sums.store(totals := sums.swept(*reach(entry, owned), sums.zeros()))
+        if mending:
+            mending.note(item, entry, owned, totals[0])
+
+    def run(work: Callable[[Value, Entry, Run, Value], None], item: Value) -> None:
         batch, tile, piece = unravel(item, [tiles, pieces])
         entry = Entry(problem, batch)
-
-        def own(owned: Run) -> None:
-            sums = Sums(Retracer(entry, owned, tiling, terms), names, piece)
-            sums.store(sums.swept(*reach(entry, owned), sums.zeros()))
-
         # Under a causal mask late rows and early keys have the most work, so they go first.
         name, tile = ("row", tiles - 1 - tile) if owns_rows else ("key", tile)
-        with_owned(entry, name, tiling, tile, own)
+        with_owned(entry, name, tiling, tile, lambda owned: work(item, entry, owned, piece))
 
     name = "d_" + "".join(name.removeprefix("d_") for name in names)
-    builder.kernel(name, problem.count(op.roles.batch) * tiles * pieces, run)
+    builder.kernel(name, items, partial(run, sweep))
+    if mending:
+        builder.kernel("mend", items, partial(run, mending.mend))

@@ -18,6 +18,7 @@ from attnc.algorithm.dropout import dropped
 from attnc.algorithm.scores import Run, Scorer, piece_of
 from attnc.ir import ops
 from attnc.ir.nodes import Axis, Value
+from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 
@@ -27,13 +28,25 @@ class Retraced(NamedTuple):
     d_scaled: Value
 
 
+def may_hide(op: AttentionOp) -> bool:
+    return op.hides_keys or op.score_mod is not None  # which may return minus infinity
+
+
 class Retracer(Scorer):
-    def __init__(self, entry: Entry, owned: Run, tiling: Tiling, row_terms: RowTerms) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        owned: Run,
+        tiling: Tiling,
+        row_terms: RowTerms,
+        own: Terms | None = None,
+    ) -> None:
+        """`own` takes the place of the terms that are stored for the owned rows."""
         super().__init__(entry, owned, tiling)
         self._load_once("value_dim")
         self._row_terms = row_terms
-        self._hides = self._op.hides_keys or self._op.score_mod is not None
-        self._terms: dict[Axis, Terms] = {}
+        self._hides = may_hide(self._op)
+        self._terms: dict[Axis, Terms] = {owned.axis: own} if own else {}
         self._factors: dict[tuple[str, Axis, Axis], Value] = {}
         if self.owns_rows:
             self._terms_of(owned)

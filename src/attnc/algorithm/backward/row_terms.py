@@ -119,16 +119,30 @@ class RowTerms:
         # With only some of the keys at hand, the lse is all that there is to go by.
         recounts = ops.reduce("or", is_huge, rows.axis) & self._problem.scalar("all_keys", BOOL)
         shift, excess = ops.branch(recounts, recount, lambda: (lse, zeros))
-        delta = self._delta(entry, rows)
+        products = self.products_with_out(entry, rows)
+        terms = self.completed(entry, rows, ops.where(is_empty, inf, shift), excess, products)
+        for tensor, term in zip(self._tensors[:-1], terms, strict=False):
+            self._store(tensor, entry, rows, term)
+        self.store_delta(entry, rows, terms)
+
+    def completed(
+        self, entry: Entry, rows: Run, shift: Value, excess: Value, products: Value
+    ) -> Terms:
+        """`products` is sum(d_out * out)."""
         (delta,) = ops.branch(
             ops.present(self._problem.tensors["d_lse"]),
-            lambda: [delta - entry.load("d_lse", rows.at)],
-            lambda: [delta],
+            lambda: [products - entry.load("d_lse", rows.at)],
+            lambda: [products],
         )
-        terms = Terms(ops.where(is_empty, inf, shift), excess, ops.where(is_empty, 0, delta))
-        for tensor, term in zip(self._tensors, terms, strict=True):
-            number = self._number(entry, rows)
-            ops.store(tensor, [number], term if number.axes else ops.reduce("add", term, rows.axis))
+        is_empty = entry.load("lse", rows.at).eq(-inf)
+        return Terms(shift, excess, ops.where(is_empty, 0, delta))
+
+    def _store(self, tensor: Tensor, entry: Entry, rows: Run, term: Value) -> None:
+        number = self._number(entry, rows)
+        ops.store(tensor, [number], term if number.axes else ops.reduce("add", term, rows.axis))
+
+    def store_delta(self, entry: Entry, rows: Run, terms: Terms) -> None:
+        self._store(self._tensors[-1], entry, rows, terms.delta)
         if "d_sinks" in self._op.results:  # a sink is a key whose value is zero
             entry.store("d_sinks", rows.at, terms.weights(self._sink(entry, rows)) * -terms.delta)
 
@@ -136,7 +150,7 @@ class RowTerms:
         head = self._problem.flat(self._op.names.head, {**entry.at, **rows.at})
         return ops.load(self._problem.tensors["sinks"], [head])
 
-    def _delta(self, entry: Entry, rows: Run) -> Value:
+    def products_with_out(self, entry: Entry, rows: Run) -> Value:
         op, step = self._op, min(self._tiling.head_tile, max(self._op.value_dim, 1))
 
         def add(start: Value, total: Carried) -> Carried:
