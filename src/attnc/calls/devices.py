@@ -9,6 +9,7 @@ from attnc.backends.guards import imported
 from attnc.backends.targets import Target, find_target
 from attnc.backends.targets.cpu import host
 from attnc.backends.targets.gpu import Gpu
+from attnc.compiler.tuned_store import knows_any_card
 from attnc.errors import DeviceError
 from attnc.runtime.arrays.places import Place
 from attnc.runtime.devices.device import Device
@@ -61,3 +62,18 @@ def find(target: Target, place: Place | None = None, *, emulate: bool = False) -
         )
     device: Device = _module("emulator" if emulate else vendor_of(target)).device_for(target, place)
     return device
+
+
+def card_model(target: Target, place: Place | None = None) -> str | None:
+    """Of the GPU that would run `target`. None for a CPU."""
+    return find(target, place).name if isinstance(target, Gpu) else None
+
+
+def tuned_card(target: Target, place: Place | None = None, *, emulate: bool = False) -> str | None:
+    """The model whose tuned schedules apply. Compiling starts no driver unless there may be any."""
+    if emulate or not isinstance(target, Gpu) or not knows_any_card():
+        return None
+    try:
+        return card_model(target, place)
+    except DeviceError:  # it is compiled for another machine
+        return None

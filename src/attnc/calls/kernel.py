@@ -99,7 +99,8 @@ def compile(
         op, limit = replace(op, notes=(*op.notes, note)), most
     op = op.with_static_lengths() if flag("static", static) else op
     given = op.options.schedule if schedule is None else schedule
-    request = Request(checked_schedule(given), machine, operator.index(limit))
+    card = devices.tuned_card(machine, emulate=emulate)
+    request = Request(checked_schedule(given), machine, operator.index(limit), card)
     if request.schedule.fused is False and not emulate:
         check_scores_fit(op.op, op.sizes, request.schedule.query_tile, machine)
     notes: list[str] = []
@@ -247,7 +248,8 @@ def _restore_kernel(files: dict[str, bytes], asked: Any, emulate: bool) -> Kerne
     from attnc.calls.saved.folder import read_files
 
     description, compiled = read_files(files)
-    request = asked and Request(schedule_from_json(asked[0]), compiled.target, asked[1])
+    card = devices.tuned_card(compiled.target, emulate=emulate)
+    request = asked and Request(schedule_from_json(asked[0]), compiled.target, asked[1], card)
     if emulate:  # the emulator needs more than the code
         compiled = compiled_op(description.op, *request)
     return Kernel(description, replace(compiled, request=request), request, emulate=emulate)

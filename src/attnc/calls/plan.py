@@ -40,8 +40,9 @@ def plan_for(call: Call, options: Options) -> Plan:
     device = devices.find(target, place, emulate=isinstance(name, devices.Emulated))
     if schedule.fused is False:
         live(check_scores_fit)(call.op, call.sizes, schedule.query_tile, target)
-    limit = target.memory_limit_bytes
-    parts = [(part, compiled_op(part.op, schedule, target, limit)) for part in by_regime(call)]
+    card = devices.tuned_card(target, place, emulate=isinstance(name, devices.Emulated))
+    request = schedule, target, target.memory_limit_bytes, card
+    parts = [(part, compiled_op(part.op, *request)) for part in by_regime(call)]
     return plan_on(device, call, parts)
 
 

@@ -18,7 +18,7 @@ from attnc.backends.targets import Target
 from attnc.backends.targets.cpu import host
 from attnc.backends.targets.cpu_units import needs_tiles
 from attnc.compiler import disk_cache
-from attnc.compiler.tuned_store import Slot, Unreadable
+from attnc.compiler.tuned_store import Unreadable, slot_in_use
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.ir.dtypes import F64, DType
 from attnc.op.attention_op import AttentionOp
@@ -37,6 +37,7 @@ class Request(NamedTuple):
     schedule: Schedule
     target: Target
     limit_bytes: int
+    card: str | None = None  # the model whose tuned schedules apply
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,19 +46,21 @@ class Compiled(Artifact):
 
 
 @lru_cache(maxsize=1024)
-def compiled_op(op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int) -> Compiled:
+def compiled_op(
+    op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int, card: str | None = None
+) -> Compiled:
     """With the schedule that tuning stored for this request, if it did."""
-    slot, fault = Slot(op, schedule, target, limit_bytes), None
+    slot, fault = slot_in_use(op, schedule, target, limit_bytes, card), None
     try:
         if stored := slot.read():
-            compiled = compiled_exactly(op, stored.schedule, target, limit_bytes)
+            compiled = compiled_exactly(op, stored.schedule, target, limit_bytes, card)
             origin = f"measured at {stored.sizes} and stored in {slot.path.name}"
             return _noted(compiled, f"The schedule is a tuned one, {origin}.", tuned=True)
     except Unreadable as error:
         fault = str(error)
     except ScheduleError:
         fault = "no longer fits; tune again to replace it"
-    compiled = compiled_exactly(op, schedule, target, limit_bytes)
+    compiled = compiled_exactly(op, schedule, target, limit_bytes, card)
     if fault is None:
         return compiled
     _log.warning("The tuned schedule in %s is not used, since it %s.", slot.path, fault)
@@ -70,7 +73,7 @@ def _noted(compiled: Compiled, note: str, *, tuned: bool = False) -> Compiled:
 
 
 def compiled_exactly(
-    op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int
+    op: AttentionOp, schedule: Schedule, target: Target, limit_bytes: int, card: str | None = None
 ) -> Compiled:
     _check_type(op.q.dtype, target)
     what = f"attention in {op.q.dtype}, head_dim {op.head_dim}, for {op.regime} queries"
@@ -78,7 +81,7 @@ def compiled_exactly(
     if target == host() and needs_tiles(compiled.report) and not tile_registers.are_granted():
         without = compiled_exactly(op, schedule, replace(host(), matrices=()), limit_bytes)
         compiled = _noted(without, "The system refuses AMX to this process.")
-    return replace(compiled, request=Request(schedule, target, limit_bytes))
+    return replace(compiled, request=Request(schedule, target, limit_bytes, card))
 
 
 @lru_cache

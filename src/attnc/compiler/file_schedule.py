@@ -75,7 +75,7 @@ def _estimates(op: AttentionOp, schedule: Schedule, target: Target) -> Sequence[
 
 def _foreseen(op: AttentionOp, request: Request) -> str | None:
     """From estimates alone: a schedule made for another chip can take a minute to build."""
-    _, target, limit_bytes = request
+    target, limit_bytes = request.target, request.limit_bytes
 
     def least_cost(schedule: Schedule) -> float:
         fits = (x for x in _estimates(op, schedule, target) if x.memory_bytes <= limit_bytes)

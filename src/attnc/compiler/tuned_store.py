@@ -1,9 +1,12 @@
 """The store of tuned schedules: one small JSON file for each request that was tuned.
 
-A request is a kind of op, a processor, a target, a memory limit, and the fields of the schedule
-that the caller fixed. It holds no length that is not compiled in, no batch size and no thread
-count. So a stored schedule never makes a call compile more kernels, nor a row's bits depend on
-the rows beside it.
+A request is a kind of op, the model of a processor or a card, a target, a memory limit, and the
+fields of the schedule that the caller fixed. It holds no length that is not compiled in, no batch
+size and no thread count. So a stored schedule never makes a call compile more kernels, nor a row's
+bits depend on the rows beside it.
+
+The first release stored a GPU's schedule under the host's processor. Such an entry still serves
+any card that has none of its own.
 
 A file is replaced in one step, so writers need no lock, and a crash leaves the old entry or the
 new. Both a file's name and its fields are part of the format.
@@ -21,6 +24,7 @@ from typing import Any, NamedTuple
 
 from attnc.backends.targets import Target
 from attnc.backends.targets.cpu import host
+from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import user_files
 from attnc.errors import InputError, ScheduleError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp, Operand
@@ -28,6 +32,7 @@ from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 
 FORMAT_VERSION = 1
 _LARGEST_BYTES = 1 << 20
+_CARDS = "cards"  # the folder of the entries that belong to a model of card
 
 
 class Stored(NamedTuple):
@@ -54,20 +59,35 @@ def processor() -> str:
     return f"{cpu.architecture} {cpu.model}, {8 * cpu.vector_bytes}-bit vectors"
 
 
+def knows_any_card() -> bool:
+    return os.path.lexists(folder() / _CARDS)
+
+
 class Slot:
     """Where the schedule for one request is, or would be."""
 
-    def __init__(self, op: AttentionOp, fixed: Schedule, target: Target, limit_bytes: int) -> None:
+    def __init__(
+        self,
+        op: AttentionOp,
+        fixed: Schedule,
+        target: Target,
+        limit_bytes: int,
+        card: str | None = None,
+    ) -> None:
         self._fixed = _given(fixed)
+        hardware = {} if card is None else {"card": card}
+        if card is None or (isinstance(target, Gpu) and target.is_software):
+            hardware["processor"] = processor()
         self._request = {
             "op": _kind_of(op),
-            "processor": processor(),
+            **hardware,
             "target": target.name,
             "memory_limit_bytes": None if limit_bytes == target.memory_limit_bytes else limit_bytes,
             "fixed": self._fixed,
         }
         spelled = json.dumps(self._request, sort_keys=True)
-        self.path = folder() / f"{hashlib.sha256(spelled.encode()).hexdigest()[:20]}.json"
+        name = f"{hashlib.sha256(spelled.encode()).hexdigest()[:20]}.json"
+        self.path = folder() / name if card is None else folder() / _CARDS / name
 
     def read(self) -> Stored | None:
         """None if nothing is stored."""
@@ -134,6 +154,16 @@ class Slot:
             f"A tuned schedule cannot be stored in {self.path.parent}: {error.strerror}. "
             "Set ATTNC_CACHE_DIR to a folder that can be written."
         )
+
+
+def slot_in_use(
+    op: AttentionOp, fixed: Schedule, target: Target, limit_bytes: int, card: str | None
+) -> Slot:
+    """The card's own, if that is filled."""
+    own = Slot(op, fixed, target, limit_bytes, card)
+    return (
+        own if card is None or os.path.lexists(own.path) else Slot(op, fixed, target, limit_bytes)
+    )
 
 
 def _given(schedule: Schedule) -> dict[str, Any]:

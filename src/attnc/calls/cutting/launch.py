@@ -181,4 +181,4 @@ def _compiled(whole: Job, piece: Call, splits: int | None) -> Artifact:
             "sizes, or with mods that read b or h, cannot run on pieces of them; use attnc.compile."
         )
     schedule = replace(request.schedule, key_splits=splits or request.schedule.key_splits)
-    return compiled_op(piece.op, schedule, request.target, request.limit_bytes)
+    return compiled_op(piece.op, *request._replace(schedule=schedule))

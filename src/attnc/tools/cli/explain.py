@@ -144,7 +144,7 @@ def _schedule(kernel: Kernel) -> Iterator[list[object]]:
 
 def _rivals(kernel: Kernel) -> Iterator[list[object]]:
     assert kernel._request
-    schedule, target, _ = kernel._request
+    schedule, target, *_ = kernel._request
     ranked = ranking(kernel._description.op, schedule, target)
     won = tuple(kernel.report["schedule"][name] for name in list(_FIELDS)[:4])
     if won not in ranked:  # it fits although its estimate said otherwise

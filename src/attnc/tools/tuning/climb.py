@@ -62,7 +62,7 @@ class Climb:
         assert like._request is not None
         self._described, self._watch = like._description, watch
         self._op = like._description.op
-        self._fixed, self._target, self._limit_bytes = like._request
+        self._fixed, self._target, self._limit_bytes, _ = like._request
         self._bench = Bench(self._described)
         self._trials: list[Trial] = []
         self._best = self._default = like._untuned(self._fixed)

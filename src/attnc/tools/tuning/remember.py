@@ -13,7 +13,7 @@ from attnc.calls import devices
 from attnc.calls.kernel import Kernel
 from attnc.calls.options import real
 from attnc.compiler.compile import compiled_op
-from attnc.compiler.tuned_store import Slot, Stored, Unreadable
+from attnc.compiler.tuned_store import Slot, Stored, Unreadable, slot_in_use
 from attnc.errors import InputError
 from attnc.runtime.binder import forget_calls
 from attnc.runtime.cores import thread_limit
@@ -31,7 +31,8 @@ def tune_like(
         raise InputError("An emulated kernel's time means nothing; tune for a real device.")
     if real("budget", budget) <= 0:
         raise InputError(f"budget is {budget}; give a positive number of seconds.")
-    devices.find(request.target)
+    device = devices.find(request.target)
+    request = request._replace(card=devices.card_model(request.target))
     sizes = {
         role: math.prod(described.sizes[axis] for axis in axes)
         for role, axes in described.op.roles._asdict().items()
@@ -42,12 +43,12 @@ def tune_like(
     slot, earlier = Slot(described.op, *request), None
     slot.check_writable()
     with contextlib.suppress(Unreadable):
-        earlier = slot.read()
+        earlier = slot_in_use(described.op, *request).read()
     climb = Climb(kernel, watch)
     outcome = climb.run(budget - (time.perf_counter() - started), earlier and earlier.schedule)
     measured = {
         "attnc": __version__,
-        "device": devices.find(request.target).name,
+        "device": device.name,
         "threads": thread_limit(),
         "seconds": outcome.seconds,
         "speedup": outcome.speedup,
