@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import attnc
 from attnc.calls import devices, gradients
 from attnc.calls.dropout import Dropout
+from attnc.frontends.torch import custom_op
 from attnc.runtime.arrays import torch_tensors
 from attnc.runtime.arrays.view import view_of
 from attnc.torch import flex_attention, scaled_dot_product_attention
@@ -254,6 +255,17 @@ def test_a_seed_on_the_card_drops_what_the_same_integer_does_on_a_cpu(card):
         expected = mask_of(Dropout(0.3, seed.item()), 1, 20, 32)
         assert np.array_equal(card.fetch(out)[0] != 0, expected)
     assert np.array_equal(mask_of(Dropout(0.3, *card.send(seed)), 1, 20, 32), expected)
+
+
+@STAND_IN
+def test_the_operator_takes_the_hosts_seed_that_a_program_exported_earlier_draws(card):
+    zeros = np.zeros((2, 1, 32, 32), "f2")
+    q, k, v = card.send(zeros[:, :, :20], zeros, zeros + np.eye(32, dtype="f2"))
+    settings = 0.3, None, None, None, 0, None, None
+    # Through the dispatcher, a stand-in's tensors would seem to lie on the host.
+    out, _ = custom_op._forward_kernel(q, k, v, None, None, torch.tensor(77), *settings)
+    assert card.mode.driver.launches
+    assert np.array_equal(card.fetch(out)[0] != 0, mask_of(Dropout(0.3, 77), 1, 20, 32))
 
 
 @STAND_IN
