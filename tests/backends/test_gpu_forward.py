@@ -16,7 +16,7 @@ from support.sequences import EVERYTHING, assert_sequences
 
 import attnc
 from attnc.algorithm.programs import program_of
-from attnc.backends.gpu.lower.distribute import Tactics
+from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.launch_plan import LaunchPlan, evaluate
 from attnc.backends.targets.gpu import GPUS, MFMA, MFMA_WIDE
 from attnc.ir.dtypes import F16

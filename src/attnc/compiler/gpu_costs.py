@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from attnc.backends.gpu.lower.distribute import Tactics
 from attnc.backends.gpu.lower.layout import Grid, registers_along
+from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.targets.gpu import Mma
 from attnc.compiler.model import Candidate
 from attnc.ir.dtypes import F16, F32

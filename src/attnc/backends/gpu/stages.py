@@ -10,8 +10,9 @@ from attnc.backends.arena import Placed
 from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.gpu.emit.module import gpu_machine, gpu_module
 from attnc.backends.gpu.lower.barriers import place_barriers
-from attnc.backends.gpu.lower.distribute import Tactics, distribute
+from attnc.backends.gpu.lower.distribute import distribute
 from attnc.backends.gpu.lower.plan import as_variables, plan
+from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.gpu.wgsl.module import wgsl
 from attnc.backends.launch_plan import LaunchPlan
 from attnc.backends.pipeline import Backend, Lowering, Stage, Usage, show_buffers

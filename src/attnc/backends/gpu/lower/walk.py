@@ -1,0 +1,117 @@
+"""Go through a kernel's tile IR, and write what one thread does for each operation."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from attnc.backends.gpu.lower.elements import Elements
+from attnc.backends.gpu.lower.layout import Layout
+from attnc.backends.gpu.lower.reductions import reduce
+from attnc.backends.gpu.lower.sheets import Shelves
+from attnc.backends.gpu.lower.tensors import store_tile
+from attnc.backends.gpu.lower.uses import Uses, captured
+from attnc.ir.nodes import Block, Op, Value
+
+
+class Walk(ABC):
+    """What is left open is how products get their operands, which shapes loops and branches too."""
+
+    def __init__(self, body: Block, uses: Uses, layout: Layout, shelves: Shelves) -> None:
+        self.body, self.uses, self.layout, self.shelves = body, uses, layout, shelves
+        self.contracts: dict[Op, Op] = {}  # by the operation at which each is computed
+        for op in body.walk():
+            if op.name == "contract":
+                self.contracts[self._sum_into(op) or op] = op
+
+    @abstractmethod
+    def product(self, here: Elements, op: Op) -> None:
+        """Define the result of one of `contracts`' keys."""
+
+    @abstractmethod
+    def loop(self, here: Elements, op: Op) -> Sequence[Value]:
+        """This thread's elements of all results, and then anything."""
+
+    @abstractmethod
+    def branch(self, here: Elements, op: Op) -> Sequence[Value]:
+        """Gives what `loop` does."""
+
+    def _sum_into(self, contract: Op) -> Op | None:
+        """The addition that the matrix instructions can do on the way, which saves a whole tile."""
+        (result,) = contract.results
+        user = self.uses.only_user(result)
+        if user is None or user in self.contracts or self.layout.grid.instruction is None:
+            return None
+        return (
+            user
+            if user.name == "add" or (user.name, user.operands[-1]) == ("fma", result)
+            else None
+        )
+
+    def first_sums(self, here: Elements, op: Op) -> list[Value] | None:
+        """What the product that is computed at `op` is added to, if anything."""
+        if op.name == "contract":
+            return None
+        (result,) = self.contracts[op].results
+        others = [x for x in op.operands if x is not result]
+        return [
+            functools.reduce(operator.mul, [here.at(x, place) for x in others])
+            for place in here.places(result.axes)
+        ]
+
+    def products_in(self, op: Op) -> Iterator[Op]:
+        return (each for each in op.inside() if each in self.contracts)
+
+    def run(self, outside: Elements, prelude: Block, item: Value) -> None:
+        here = outside.inner(self.layout)
+        self.ops(here, prelude.ops)
+        for axis in self.uses.axes:
+            here.home(axis)
+        self.block(here, self.body, [item])
+
+    def block(self, outside: Elements, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        here, values = outside.inner(), iter(arguments)
+        for argument in block.arguments:
+            here.define(argument, values)
+        self.ops(here, block.ops)
+        return [x for tile in block.yields for x in here.all_of(tile)]
+
+    def ops(self, here: Elements, operations: Sequence[Op]) -> None:
+        """Elementwise operations on tiles are left until something needs their elements."""
+        for op in operations:
+            if op in self.contracts:
+                self.product(here, op)
+            elif op.blocks:
+                self._control(here, op)
+            elif op.name == "reduce":
+                self._reduce(here, op)
+            elif op.name == "store":
+                store_tile(here, op)
+            elif not op.results[0].axes:
+                value = here.scalar(op.results[0])
+                if op.results[0].label and value.constant is None:
+                    value.named(op.results[0].label)
+
+    def _reduce(self, here: Elements, op: Op) -> None:
+        """Reductions along both axes are done as one."""
+        if self._continues(op):
+            return
+        (tile,) = op.operands
+        if tile.op and tile.kind == "reduce" and self._continues(tile.op):
+            (tile,) = tile.operands
+        reduce(here, self.shelves, op.attrs["how"], tile, op.results[0])
+
+    def _continues(self, reduction: Op) -> bool:
+        user = self.uses.only_user(reduction.results[0])
+        return bool(user and user.name == "reduce" and user.attrs["how"] == reduction.attrs["how"])
+
+    def _control(self, here: Elements, op: Op) -> None:
+        for tile in captured(op):
+            is_reused = op.name == "for" and len(tile.axes) == 1 and tile in self.uses.loaded
+            if is_reused or tile in self.uses.tied:
+                here.all_of(tile)
+        values = iter(self.loop(here, op) if op.name == "for" else self.branch(here, op))
+        for result in op.results:
+            here.define(result, values)
