@@ -156,7 +156,7 @@ def test_the_ptx_interpreter_notices_faults(rng):
     with pytest.raises(ptx.Fault, match="out of bounds"):
         interpret(code, program, arrays, scalars | {"rows": 101}, items=1)
     with pytest.raises(ptx.Fault, match="does not know"):
-        interpret(code.replace(b"ex2.approx", b"lg2.approx"), program, arrays, scalars, items=1)
+        interpret(code.replace(b"ex2.approx", b"ex3.approx"), program, arrays, scalars, items=1)
     interpret(code, program, arrays, scalars, items=1)
     right = arrays["y"].copy()
     interpret(code.replace(b"cp.async.wait_all;", b""), program, arrays, scalars, items=1)

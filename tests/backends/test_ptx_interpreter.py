@@ -369,6 +369,7 @@ def test_what_lanes_tell_each_other(body, wanted):
     ("instruction", "function"),
     [
         ("rcp.approx.ftz.f32 %f0, %f0;", np.reciprocal),
+        ("lg2.approx.f32 %f0, %f0;", np.log2),
         ("tanh.approx.f32 %f0, %f0;", np.tanh),
         ("div.approx.ftz.f32 %f0, %f0, 0f40400000;", lambda x: x / 3),
         ("div.approx.f32 %f0, %f0, 0f7F000000;", np.zeros_like),  # as the ISA says, above 2^126

@@ -14,6 +14,10 @@ in bytes; then the scalars, as int64 or float64.
 A GPU kernel takes the same words without the header, each as a parameter of its own. Workspaces
 are tensors there, after the others. The last word is `first_item`, and workgroup x of a launch
 runs item `first_item + x`. All kernels of a program take the same parameters.
+
+If the program copies boxes, more follow: a word for each box, and then a tensor map for each, of
+128 bytes. The word is the tensor's size along the box's rows. If it is 0, the map is not read, and
+the kernel loads that tensor in a slower way.
 """
 
 from __future__ import annotations
@@ -22,11 +26,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from attnc.ir.nodes import Program
+from attnc.ir.nodes import Box, Program
 from attnc.lazy import lazy_property
 
 ENTRY = "attnc_run"
 FIRST_ITEM = "first_item"
+MAP_BYTES, MAP_ALIGNMENT_BYTES = 128, 64
 CLAIMED = 0  # items handed out; starts at zero
 FINISHED = 1  # items done; starts at zero
 ARENAS = 2  # address of the first thread's arena, on a cache line
@@ -79,6 +84,10 @@ def gpu_signature(program: Program) -> Signature:
     tensors = [(x.name, x.rank) for x in (*program.tensors, *program.workspaces)]
     scalars = [(name, dtype.is_float) for name, dtype in program.scalars.items()]
     return Signature.of(tensors, [*scalars, (FIRST_ITEM, False)], header_words=0)
+
+
+def boxes_of(program: Program) -> tuple[Box, ...]:
+    return tuple(op.attrs["box"] for op in program.prelude.ops if op.name == "box_rows")
 
 
 def gpu_symbol(kernel: str) -> str:

@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from attnc.backends.abi import gpu_symbol
+from attnc.backends.abi import boxes_of, gpu_symbol
 from attnc.ir.dtypes import BY_NAME, DType
-from attnc.ir.nodes import Program, Value
+from attnc.ir.nodes import Box, Kernel, Program, Value
 
 Formula: TypeAlias = int | str | list[Any]
 _OPERATIONS: dict[str, Callable[..., int]] = {
@@ -49,6 +49,8 @@ class LaunchPlan:
     kernels: tuple[KernelPlan, ...]
     workspaces: tuple[WorkspacePlan, ...]
     written: tuple[str, ...]  # the tensors that hold results
+    boxes: tuple[Box, ...] = ()  # each has a tensor map among the parameters
+    persistent: tuple[str, ...] = ()  # kernels that want no more workgroups than a card has units
 
     @classmethod
     def of(cls, tile: Program, lane: Program) -> LaunchPlan:
@@ -63,6 +65,8 @@ class LaunchPlan:
                 for high, low in zip(tile.workspaces, lane.workspaces, strict=True)
             ),
             tuple(tensor.name for tensor in lane.tensors if tensor.written),
+            boxes_of(lane),
+            tuple(x.name for x in lane.kernels if _asks_for_workgroups(lane, x)),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -73,6 +77,8 @@ class LaunchPlan:
                 for name, dtype, shape in self.workspaces
             ],
             "written": list(self.written),
+            **({"boxes": [x._asdict() for x in self.boxes]} if self.boxes else {}),
+            **({"persistent": list(self.persistent)} if self.persistent else {}),
         }
 
     @classmethod
@@ -84,7 +90,14 @@ class LaunchPlan:
             ),
             tuple(WorkspacePlan(x["name"], BY_NAME[x["type"]], x["shape"]) for x in workspaces),
             tuple(saved["written"]),
+            tuple(Box(**x) for x in saved.get("boxes", ())),
+            tuple(saved.get("persistent", ())),
         )
+
+
+def _asks_for_workgroups(program: Program, kernel: Kernel) -> bool:
+    asked = {x for op in program.prelude.ops if op.name == "workgroups" for x in op.results}
+    return bool(asked) and any(not asked.isdisjoint(op.operands) for op in kernel.body.walk())
 
 
 def _formula(value: Value) -> Formula:

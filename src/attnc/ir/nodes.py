@@ -104,6 +104,23 @@ class Shared:
         return f"${self.name}"
 
 
+class Box(NamedTuple):
+    """The part of a tensor that one copy brings: a strip of panels, as in `team_ops.py`.
+
+    Its columns lie along the dimension whose elements are adjacent.
+    """
+
+    tensor: str
+    row_dim: int
+    column_dim: int
+    rows: int
+
+    def order(self, rank: int) -> list[int]:
+        """The tensor's dimensions as its map has them."""
+        own = [self.column_dim, self.row_dim]
+        return own + [dim for dim in reversed(range(rank)) if dim not in own]
+
+
 class _Applies(Protocol):
     def apply(self, name: str, *operands: Operand, **attrs: Any) -> Value: ...
 

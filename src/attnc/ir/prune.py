@@ -8,6 +8,9 @@ from attnc.ir.nodes import Block, Op, Program, Value
 
 _EFFECTS = {"store", "write", "scatter", "prefetch", "poll", "put", "copy", "wait", "barrier"}
 _EFFECTS |= {"clear_tile", "load_tile", "multiply_tiles", "store_tile"}
+TEAM_EFFECTS = {"open_signal", "signal", "signal_copies", "await_signal", "copy_box", "publish"}
+TEAM_EFFECTS |= {"team_barrier", "start_product", "finish_products"}
+_EFFECTS |= TEAM_EFFECTS
 
 
 def prune(program: Program) -> Program:

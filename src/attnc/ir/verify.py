@@ -6,6 +6,7 @@ from attnc.ir.builder import COMPARISONS
 from attnc.ir.dtypes import BF16, BOOL, F16, F64, INDEX
 from attnc.ir.lane_ops import ON_TILES
 from attnc.ir.nodes import Block, Op, Program, Value, union
+from attnc.ir.prune import TEAM_EFFECTS
 
 # Elementwise operations, with their operand counts.
 # Integers wrap. A shift count lies below the width. `max(a, b)` is `a if a > b else b`.
@@ -33,7 +34,8 @@ LEGAL = {
     | {"regroup", "fraction", "scale", "multiply", "worker", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
-    | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"},
+    | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"}
+    | {"teams", "workgroups", "box_rows", *TEAM_EFFECTS},
 }
 _FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "quick_exp2", "fmax", "fmin", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}
@@ -81,7 +83,7 @@ def _fault(op: Op) -> str | None:
         return _arithmetic_fault(op)
     if op.name == "contract":
         return _contract_fault(op)
-    if op.blocks:
+    if op.name in ("for", "if"):
         return _control_fault(op)
     if op.name in ("load", "store"):
         return _access_fault(op)

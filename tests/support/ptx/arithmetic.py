@@ -30,7 +30,7 @@ _SIMPLE = {
 _HARMLESS = {"rn", "lo"}
 # These are exact here. A card's differ in their last bits.
 _APPROXIMATE = {
-    **{"ex2": np.exp2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
+    **{"ex2": np.exp2, "lg2": np.log2, "tanh": np.tanh, "sin": np.sin, "cos": np.cos},
     **{"rcp": np.reciprocal, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
 }
 

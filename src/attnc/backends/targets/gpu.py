@@ -64,6 +64,8 @@ class Gpu:
     unrolls: bool = True
     has_arena: bool = True  # whether shared buffers may overlap; WGSL has typed variables instead
     has_watchdog: bool = False  # then keys stay in parts, which keep a workgroup short
+    # The instruction of a whole squad, if a workgroup can work in teams: see `ir/team_ops.py`.
+    squad_matrix: Matrix | None = None
     llvm_features: str = ""
     assembler: str | None = None  # a program that tells how many registers the code takes
     size: gpu_sizes.CardSize | None = None  # of a typical card; a Vulkan adapter does not tell
@@ -118,6 +120,8 @@ MMA_SYNC = Mma(
     Fragment(_QUADS, ((0, 1), (8, 0))),
 )
 
+WGMMA = Matrix("wgmma_m64k16", 64, 8, 16, (F16, BF16))  # each subgroup's part lies as in MMA_SYNC
+
 _CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, (MFMA,), wide_read_lanes=(1, 2, 20))
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, (WMMA_11,))
 _AMPERE = replace(
@@ -128,6 +132,7 @@ _AMPERE = replace(
     assembler="ptxas",
     size=gpu_sizes.A100,
 )
+_HOPPER = replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448, size=gpu_sizes.H100)
 # What WebGPU promises of every adapter. A real one's own limits replace these.
 _WEBGPU = replace(
     Gpu("vulkan", "vulkan", 1, 16_384, 256, 65_536, most_threads=256, converts_f16=False),
@@ -155,7 +160,8 @@ GPUS = {
         _AMPERE,
         replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376, size=gpu_sizes.RTX_3090),
         replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376, size=gpu_sizes.RTX_4090),
-        replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448, size=gpu_sizes.H100),
+        _HOPPER,
+        replace(_HOPPER, name="sm_90a", squad_matrix=WGMMA),
         _WEBGPU,
     )
 }

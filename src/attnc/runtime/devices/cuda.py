@@ -19,7 +19,7 @@ _UNASKED_SHARED_BYTES = 48 * 1024
 
 
 def _capability(architecture: str) -> int:
-    return int(architecture.removeprefix("sm_"))
+    return int(architecture.removeprefix("sm_").removesuffix("a"))
 
 
 class Cuda(Driver):
@@ -77,7 +77,8 @@ class Cuda(Driver):
         return chip._replace(target=replace(nearest, memory_limit_bytes=limit))
 
     def runs(self, chip: Chip, target: Gpu) -> bool:
-        return _capability(target.name) <= _capability(chip.architecture)
+        needed, own = _capability(target.name), _capability(chip.architecture)
+        return needed == own if target.name.endswith("a") else needed <= own
 
     @contextmanager
     def using(self, number: int) -> Iterator[None]:
