@@ -10,6 +10,11 @@
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode;
 typedef void *CUcontext, *CUmodule, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
+typedef int CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+    CUtensorMapFloatOOBfill;
+typedef uint32_t cuuint32_t;
+typedef uint64_t cuuint64_t;
+typedef void CUtensorMap;
 #endif
 
 int (*hook)(const char *name, const uint64_t *arguments, size_t count);
@@ -48,6 +53,13 @@ CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t size, CUstream 
   PASS(W(to), from, size, W(stream))
 CUresult cuStreamSynchronize(CUstream stream) PASS(W(stream))
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) PASS(W(mode))
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *dims, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill)
+  PASS(W(map), type, rank, W(address), W(dims), W(strides), W(box), W(steps), interleave, swizzle,
+       promotion, fill)
 CUresult cuGetErrorString(CUresult status, const char **text) {
   *text = status ? "a planted failure" : "no error";
   return 0;
@@ -81,6 +93,9 @@ _Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR == 75, "");
 _Static_assert(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR == 76, "");
 _Static_assert(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN == 97, "");
 _Static_assert(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == 8, "");
+_Static_assert(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16, "");
+_Static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_SWIZZLE_128B == 3, "");
+_Static_assert(CU_TENSOR_MAP_L2_PROMOTION_L2_128B == 2 && sizeof(CUtensorMap) == 128, "");
 _Static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2, "");
 _Static_assert(CUDA_ERROR_NO_DEVICE == 100, "");
 #endif

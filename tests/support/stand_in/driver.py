@@ -7,7 +7,7 @@ that card. Arguments are read as the artifact's own metadata describes them.
 import ctypes
 import re
 import struct
-from ctypes import c_int, c_uint64
+from ctypes import c_int, c_uint32, c_uint64
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,8 +20,11 @@ from attnc.runtime.arrays.view import View
 from attnc.runtime.emulator.global_memory import GlobalMemory
 from attnc.runtime.emulator.machine import _Run
 from support import ptx
+from support.ptx import tensor_maps
+from support.ptx.card import laid_out
 
 FREE_BYTES = 5 << 30
+_INVALID_VALUE, _NO_BINARY_FOR_GPU = 1, 209
 _SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448}  # otherwise 101,376
 
 
@@ -139,6 +142,8 @@ class _Driver:
 class Cuda(_Driver):
     """Its kernels are run from their PTX."""
 
+    units = 3  # so few that a persistent kernel loops
+
     def __init__(self, architectures):
         super().__init__(architectures)
         self._contexts, self._modules = [], {}
@@ -164,7 +169,7 @@ class Cuda(_Driver):
     def cuDeviceGetAttribute(self, value, which, device):
         name = self.architectures[device - 10]
         facts = {75: int(name[3:-1]), 76: int(name[-1]), 97: _SHARED_BYTES.get(name, 101_376)}
-        _give(value, facts[which], c_int)
+        _give(value, (facts | {16: self.units})[which], c_int)
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         self._handle(context, device - 10)
@@ -177,11 +182,28 @@ class Cuda(_Driver):
 
     def cuModuleLoadData(self, module, image):
         text = ctypes.string_at(image)
-        assert int(re.search(rb"\.target sm_(\d+)", text)[1]) <= int(
-            self.architectures[self.card][3:]
-        )
+        needed, exactly = re.search(rb"\.target sm_(\d+)(a?)", text).groups()
+        own = int(self.architectures[self.card][3:])
+        if int(needed) != own if exactly else int(needed) > own:
+            return _NO_BINARY_FOR_GPU
         self._modules[text] = ptx.Module(text)
-        self._handle(module, (self.card, text))
+        return self._handle(module, (self.card, text))
+
+    def cuTensorMapEncodeTiled(self, map, type, rank, address, dims, strides, box, steps, *modes):
+        assert map % tensor_maps.ALIGNMENT_BYTES == 0
+        self.region_at(address)
+        lists = (
+            (c_uint64 * rank).from_address(dims),
+            (c_uint64 * (rank - 1)).from_address(strides),
+            (c_uint32 * rank).from_address(box),
+            (c_uint32 * rank).from_address(steps),
+        )
+        try:
+            encoded = tensor_maps.encode(type, rank, address, *lists, *modes)
+        except ValueError:
+            return _INVALID_VALUE
+        ctypes.memmove(map, encoded, len(encoded))
+        return 0
 
     def cuFuncSetAttribute(self, function, which, value):
         assert which == 8
@@ -189,13 +211,11 @@ class Cuda(_Driver):
         self._handles[function].allowed_bytes = value
 
     def _run(self, function, parameter, workgroups, threads, shared_bytes):
-        header = re.search(
-            rf"\.entry {function.symbol}\((.*?)\)(.*?){{", function.code.decode(), re.S
-        )
-        sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", header[1])]
-        assert threads == int(re.search(r"\.(?:req|max)ntid (\d+)", header[2])[1])
+        entry = self._modules[function.code].entries[function.symbol]
+        assert threads == entry.threads
         assert shared_bytes <= function.allowed_bytes
-        packed = b"".join(parameter(*each) for each in enumerate(sizes))
+        sizes = [x.size_bytes for x in entry.parameters.values()]
+        packed = laid_out(entry, [parameter(*each) for each in enumerate(sizes)])
         regions = [(at, size) for at, (card, size, _) in self.regions.items() if card == self.card]
         self._modules[function.code].launch(
             function.symbol, packed, workgroups, shared_bytes, regions

@@ -9,9 +9,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from attnc.backends import abi
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import DeviceError
 from attnc.ir.dtypes import U8
@@ -23,25 +22,20 @@ from attnc.runtime.devices.cuda import Cuda
 from attnc.runtime.devices.device import Job, Run, Tensors, owners, pack
 from attnc.runtime.devices.driver import Driver
 from attnc.runtime.devices.hip import Hip
+from attnc.runtime.devices.loaded import Loaded
 from attnc.runtime.devices.remote import Remote, Staged
 from attnc.runtime.devices.transfers import moved, room_for, sent, workspace_bytes
 
 DRIVERS: dict[str, type[Driver]] = {"amd": Hip, "nvidia": Cuda}
 
 
-class _Function(NamedTuple):
-    handle: int
-    threads: int
-    dynamic_shared_bytes: int
-    most_workgroups: int
-
-
 class _Queued(NamedTuple):
     """A job with its arguments packed, to be put on a stream as often as wanted."""
 
-    functions: list[_Function]
+    program: Loaded
     items: Sequence[int]
     packed: bytes
+    mapped: tuple[Any, ...]
 
 
 class Card(Remote):
@@ -50,7 +44,7 @@ class Card(Remote):
         self.chip = driver.chip(place.number)
         self.name = self.chip.name
         # Code stays loaded, since queued work and captured graphs may still refer to it.
-        self._loaded: dict[bytes, list[_Function]] = {}
+        self._loaded: dict[bytes, Loaded] = {}
         self._loading = threading.Lock()
 
     def __str__(self) -> str:
@@ -107,52 +101,36 @@ class Card(Remote):
         for job in jobs:
             views = {**tensors, **moved(job.workspaces, start)}
             packed = pack(job.compiled.signature, views, job.scalars)
-            queued.append(_Queued(self._functions(job), job.items, packed))
+            program = self._program(job)
+            queued.append(_Queued(program, job.items, packed, program.mapped(views)))
         return queued
 
     @effect
     def queue(self, jobs: Sequence[_Queued], keep_alive: object = None) -> None:
         stream = stream_at(self.place)
         with self.current():
-            for functions, counts, packed in jobs:
-                words = len(packed) // 8
-                block = (ctypes.c_int64 * words).from_buffer_copy(packed)
-                start = ctypes.addressof(block)
-                each = (ctypes.c_void_p * words)(*range(start, start + 8 * words, 8))
-                for (handle, threads, shared_bytes, most), items in zip(
-                    functions, counts, strict=True
-                ):
-                    for first in range(0, items, most):
-                        block[-1] = first  # the driver copies the block as it launches
-                        shape = min(items - first, most), 1, 1, threads, 1, 1
-                        self.driver.call("launch", handle, *shape, shared_bytes, stream, each, None)
+            for program, counts, packed, mapped in jobs:
+                program.launch(counts, packed, mapped, stream)
 
     def wait(self) -> None:
         with self.current():
             self.driver.call("wait", stream_at(self.place))
 
-    def _functions(self, job: Job) -> list[_Function]:
+    def _program(self, job: Job) -> Loaded:
         with self._loading:
             if job.compiled.code not in self._loaded:
                 self._loaded[job.compiled.code] = self._load(job)
             return self._loaded[job.compiled.code]
 
-    def _load(self, job: Job) -> list[_Function]:
+    def _load(self, job: Job) -> Loaded:
         driver, limit = self.driver, self.target.memory_limit_bytes
         if (needed := max(kernel.shared_bytes for kernel in job.plan.kernels)) > limit:
             raise DeviceError(
                 f"The kernel needs {needed:,} bytes of shared memory, and {self} has {limit:,}; "
                 f'compile for target "{self.target.name}" with memory_limit={limit}.'
             )
-        functions = []
         with self.current(), beside_any_graph(driver):
-            module = driver.get("load", job.compiled.code)  # bytes end in the NUL that PTX needs
-            for name, threads, shared_bytes, _ in job.plan.kernels:
-                handle = driver.get("function", module, abi.gpu_symbol(name).encode())
-                dynamic_bytes = driver.reserve(handle, shared_bytes)
-                most = driver.most_workgroups(threads)
-                functions.append(_Function(handle, threads, dynamic_bytes, most))
-        return functions
+            return Loaded(driver, job.compiled, self.chip.units)
 
 
 def _stay_on_card(jobs: Sequence[Job], tensors: Tensors) -> bool:

@@ -13,7 +13,7 @@ from types import MappingProxyType
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.runtime.devices.driver import Chip, Driver
 
-_MAJOR, _MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # of CUdevice_attribute
+_UNITS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97  # of CUdevice_attribute
 _MOST_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
 _UNASKED_SHARED_BYTES = 48 * 1024
 
@@ -63,11 +63,11 @@ class Cuda(Driver):
 
     def chip(self, number: int) -> Chip:
         device = self.get("device", number, kind=c_int)
-        major, minor, shared_bytes = (
+        units, major, minor, shared_bytes = (
             self.get("attribute", which, device, kind=c_int)
-            for which in (_MAJOR, _MINOR, _MOST_SHARED_BYTES)
+            for which in (_UNITS, _MAJOR, _MINOR, _MOST_SHARED_BYTES)
         )
-        chip = Chip(self.product(device), f"sm_{major}{minor}", None)
+        chip = Chip(self.product(device), f"sm_{major}{minor}", None, units)
         older = [x for x in GPUS.values() if x.vendor == "nvidia" and self.runs(chip, x)]
         if not older:
             return chip

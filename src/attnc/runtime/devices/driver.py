@@ -35,6 +35,7 @@ class Chip(NamedTuple):
     name: str  # as the product is sold
     architecture: str  # spelled like a target
     target: Gpu | None  # the code that suits it best
+    units: int = 1  # NVIDIA's SMs; only its kernels are persistent
 
 
 class Driver(ABC):
@@ -86,7 +87,10 @@ class Driver(ABC):
 
     def call(self, verb: str, *arguments: Any) -> None:
         if status := self._functions[verb](*arguments):
-            raise DeviceError(f"{self.functions[verb][0]} failed: {self.explain(status)}.")
+            raise self.failure(self.functions[verb][0], status)
+
+    def failure(self, name: str, status: int) -> DeviceError:
+        return DeviceError(f"{name} failed: {self.explain(status)}.")
 
     def get(self, verb: str, *arguments: Any, kind: Any = c_void_p) -> int:
         """Call a function that gives its result through its first argument."""
