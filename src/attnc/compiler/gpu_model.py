@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.gpu.stages import BACKENDS
+from attnc.backends.gpu.teams.supply import Teamwork
 from attnc.backends.pipeline import Backend, Lowering
 from attnc.backends.targets.gpu import Gpu
-from attnc.compiler.gpu_tilings import candidates
+from attnc.compiler import gpu_tilings, team_tilings
 from attnc.compiler.model import Attempt, Candidate, is_complete, notes_on_sizes
 from attnc.errors import UnsupportedError
 from attnc.ir.dtypes import F64
 from attnc.op.attention_op import AttentionOp
-from attnc.op.schedule import Schedule
+from attnc.op.schedule import Schedule, Tiling
 
 MEMORY = "shared memory"
 
@@ -34,10 +37,18 @@ def ranked(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
     if op.sum_type is F64:
         raise UnsupportedError(f"{target.name} has no f64 attention; use f32, or a CPU.")
     if is_complete(schedule):
-        own = candidates(op, replace(schedule, key_splits=None), target)
+        own = _candidates(op, replace(schedule, key_splits=None), target)
         if own[0].tiling.key_splits == schedule.key_splits:
             return own
-    return candidates(op, schedule, target)
+    return _candidates(op, schedule, target)
+
+
+def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
+    """Teams come first. Only they can have a number of subgroups that is no power of two."""
+    in_teams = team_tilings.candidates(op, schedule, target)
+    if in_teams and schedule.subgroups and math.prod(in_teams[0].tiling.subgroups or ()) % 3 == 0:
+        return in_teams
+    return in_teams + gpu_tilings.candidates(op, schedule, target)
 
 
 def is_too_large(candidate: Candidate, miss: Attempt, limit_bytes: int) -> bool:
@@ -51,27 +62,25 @@ def obstacle(candidate: Candidate, limit_bytes: int) -> str:
 
 
 def instruction(lowering: Lowering) -> str | None:
-    return lowering.tactics.matrix.name if lowering.tactics.matrix else None
+    in_teams = isinstance(lowering.tactics, Teamwork)
+    matrix = lowering.target.squad_matrix if in_teams else lowering.tactics.matrix
+    return matrix.name if matrix else None
 
 
 def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
     tiling, lowering = chosen.candidate.tiling, chosen.lowering
     tactics, target = lowering.tactics, lowering.target
-    if tactics.matrix:
-        yield f"Products use {tactics.matrix.name} on {tiling.factor_type}, and sum in f32."
+    if name := instruction(lowering):
+        yield f"Products use {name} on {tiling.factor_type}, and sum in f32."
     else:
         yield "Products use plain multiply-adds in f32."
-    if not tiling.fused:
-        yield "Three kernels pass all the scores through global memory."
-    elif (across := tactics.subgroups[1]) > 1:
+    if isinstance(tactics, Teamwork):
         yield (
-            f"{across} subgroups share each row: they divide the keys for the scores, pass the "
-            "weights through shared memory, and divide value_dim for the result."
+            f"{tactics.computing.threads} threads compute, while {tactics.fetching.threads} more "
+            f"fetch K and V up to {tactics.slots} tiles ahead."
         )
-    elif tactics.matrix:
-        yield "The weights go from one product to the next in registers."
-    if target.unrolls and not tactics.prefetches:
-        yield "K and V are not prefetched, to save registers and shared memory."
+    else:
+        yield from _notes_on_lockstep(tiling, tactics, target)
     yield from notes_on_sizes(op, schedule, tiling)
     if target.is_software:
         yield 'The adapter is a software one. It runs on the CPU, where target "host" is faster.'
@@ -84,6 +93,20 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
         )
     if scalars := max((x.scalar_spills for x in lowering.usage), default=0):
         yield f"{scalars} scalar registers are kept in lanes of vector registers, not in memory."
+
+
+def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterator[str]:
+    if not tiling.fused:
+        yield "Three kernels pass all the scores through global memory."
+    elif (across := tactics.subgroups[1]) > 1:
+        yield (
+            f"{across} subgroups share each row: they divide the keys for the scores, pass the "
+            "weights through shared memory, and divide value_dim for the result."
+        )
+    elif tactics.matrix:
+        yield "The weights go from one product to the next in registers."
+    if target.unrolls and not tactics.prefetches:
+        yield "K and V are not prefetched, to save registers and shared memory."
 
 
 def more_sizes(op: AttentionOp, target: Gpu, largest: dict[str, int]) -> dict[str, set[int]]:

@@ -286,6 +286,10 @@ class Kernel:
     wave: Value | None = None
 
     @property
+    def has_teams(self) -> bool:
+        return any(op.name == "teams" for op in self.body.ops)
+
+    @property
     def shared_bytes(self) -> int:
         return max((at + x.size_bytes for x, at in self.offsets_bytes.items()), default=0)
 

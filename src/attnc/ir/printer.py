@@ -53,7 +53,7 @@ class Printer:
             yield indent + self.header(op)
             for position, inner in enumerate(op.blocks):
                 if position and (inner.ops or inner.yields):
-                    yield f"{indent}else"
+                    yield indent + ("else" if op.name == "if" else "beside")
                 if inner.arguments:
                     yield f"{indent}with {self.names(inner.arguments)}"
                 yield from self.block(inner, indent + "  ")

@@ -13,6 +13,7 @@ from attnc.backends.gpu.lower.barriers import place_barriers
 from attnc.backends.gpu.lower.distribute import distribute
 from attnc.backends.gpu.lower.plan import as_variables, plan
 from attnc.backends.gpu.lower.tactics import Tactics
+from attnc.backends.gpu.teams.workgroup import plan_apart
 from attnc.backends.gpu.wgsl.module import wgsl
 from attnc.backends.launch_plan import LaunchPlan
 from attnc.backends.pipeline import Backend, Lowering, Stage, Usage, show_buffers
@@ -25,13 +26,16 @@ def _distributed(it: Lowering) -> Program:
 
 def _planned(it: Lowering) -> Program:
     program: Program = it["distributed"]
-    overlays = (it.tactics or Tactics()).overlays
-    return replace(program, kernels=tuple(plan(x, it.target, overlays) for x in program.kernels))
+    overlays = isinstance(it.tactics, Tactics) and it.tactics.overlays
+    kernels = [
+        plan_apart(x) if x.has_teams else plan(x, it.target, overlays) for x in program.kernels
+    ]
+    return replace(program, kernels=tuple(kernels))
 
 
 def _with_barriers(it: Lowering) -> Program:
     program: Program = it["plan"]
-    kernels = [place_barriers(kernel) for kernel in program.kernels]
+    kernels = [x if x.has_teams else place_barriers(x) for x in program.kernels]
     if not it.target.has_arena:
         kernels = [as_variables(kernel) for kernel in kernels]
     return replace(program, kernels=tuple(kernels))

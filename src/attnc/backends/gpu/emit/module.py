@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from attnc.backends import abi
 from attnc.backends.gpu.emit.amd_writer import AmdWriter
+from attnc.backends.gpu.emit.hopper_writer import HopperWriter
 from attnc.backends.gpu.emit.nvidia_writer import NvidiaWriter
 from attnc.backends.gpu.emit.writer import GpuWriter
 from attnc.backends.guards import exclusive
@@ -28,6 +29,7 @@ _MOST_PARAMETER_WORDS = 512
 
 def gpu_module(program: Program, target: Gpu) -> str:
     words = abi.gpu_signature(program).words[abi.FIRST_ITEM] + 1
+    words += len(abi.boxes_of(program)) * (1 + abi.MAP_BYTES // 8)
     if words > _MOST_PARAMETER_WORDS:
         raise UnsupportedError(
             f"This kernel has {words:,} addresses, strides and numbers for parameters, and a GPU "
@@ -35,7 +37,8 @@ def gpu_module(program: Program, target: Gpu) -> str:
         )
     for kernel in program.kernels:
         _check(kernel, GPUS[target.name])
-    writer, declarations = WRITERS[target.vendor], dict[str, None]()
+    has_teams, declarations = any(x.has_teams for x in program.kernels), dict[str, None]()
+    writer = HopperWriter if has_teams else WRITERS[target.vendor]
     functions = [writer(declarations, program, each, target).function() for each in program.kernels]
     return "\n\n".join([f'target triple = "{writer.triple}"', *functions, *declarations]) + "\n"
 
@@ -89,6 +92,8 @@ def _has_instruction(op: Op, chip: Gpu) -> bool:
             return op.results[0].size_bytes == 4
         case "quick_exp2":
             return op.results[0].dtype is F32 and op.results[0].lanes == 1
+        case "teams":
+            return chip.squad_matrix is not None
         case "mma":
             return any(_is_use_of(op, matrix) for matrix in chip.matrices)
     return True

@@ -16,7 +16,7 @@ _LOADS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _NO_UNROLLING = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
 
 
-def _record(element: str, count: int) -> str:
+def record_type(element: str, count: int) -> str:
     """The type of a call that gives `count` results."""
     return element if count == 1 else "{" + ", ".join([element] * count) + "}"
 
@@ -29,6 +29,7 @@ class NvidiaWriter(GpuWriter):
     thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
     workgroup_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"
     exp2_intrinsic = "llvm.nvvm.ex2.approx.ftz.f32"
+    arena_alignment_bytes = 16
 
     def attributes(self) -> str:
         # Asked for more than one workgroup at a time, ptxas would spill to make room.
@@ -36,7 +37,8 @@ class NvidiaWriter(GpuWriter):
 
     def arena(self) -> str:
         """The launch gives the size, since a kernel cannot itself declare more than 48 KiB."""
-        self.declarations["@shared = external addrspace(3) global [0 x i8], align 16"] = None
+        kind = f"external addrspace(3) global [0 x i8], align {self.arena_alignment_bytes}"
+        self.declarations[f"@shared = {kind}"] = None
         return "@shared"
 
     def loop_hint(self) -> str:
@@ -55,7 +57,7 @@ class NvidiaWriter(GpuWriter):
         text = " ".join([*(f"mov.b32 {x}, 0;" for x in outputs), f"@${count + 1} {load}"])
         constraints = ",".join(["=r"] * count + ["l", "b"] + ["~{memory}"] * written)
         loaded = self.assign(
-            f'call {_record("i32", count)} asm sideeffect "{text}", "{constraints}"'
+            f'call {record_type("i32", count)} asm sideeffect "{text}", "{constraints}"'
             f"({' '.join(pointer)}, i1 {where})"
         )
         if size >= 4:
@@ -66,7 +68,7 @@ class NvidiaWriter(GpuWriter):
     def _fields(self, record: str, element: str, count: int) -> list[str]:
         if count == 1:
             return [record]
-        kind = _record(element, count)
+        kind = record_type(element, count)
         return [self.assign(f"extractvalue {kind} {record}, {i}") for i in range(count)]
 
     def _from_words(self, record: str, result: Value) -> str:
@@ -108,7 +110,7 @@ class NvidiaWriter(GpuWriter):
         count, turned = result.lanes // 2, ".trans" if op.attrs["turned"] else ""
         name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{turned}.b16.p3"
         pointer = self.pointer(op.attrs["memory"], self.use(op.operands[0]))
-        return self._from_words(self.call(_record("i32", count), name, [pointer]), result)
+        return self._from_words(self.call(record_type("i32", count), name, [pointer]), result)
 
     def write_mma(self, op: Op) -> str:
         a, b, c = op.operands
@@ -119,5 +121,5 @@ class NvidiaWriter(GpuWriter):
             words = self.elements((kind, self.bits(self.typed(factor), kind)))
             arguments += [(pair, self.bits(("i32", word), pair)) for word in words]
         arguments += [("float", name) for name in self.elements(self.typed(c))]
-        sums = self.call(_record("float", c.lanes), f"llvm.nvvm.{intrinsic}", arguments)
+        sums = self.call(record_type("float", c.lanes), f"llvm.nvvm.{intrinsic}", arguments)
         return self.vector("float", self._fields(sums, "float", c.lanes))

@@ -15,12 +15,14 @@ from attnc.backends.gpu.lower.lockstep import Lockstep
 from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.gpu.lower.tensors import load_element
+from attnc.backends.gpu.teams.supply import Teamwork, suits_teams
+from attnc.backends.gpu.teams.workgroup import Teams
 from attnc.backends.targets.gpu import Gpu
 from attnc.ir.builder import building
-from attnc.ir.nodes import Program
+from attnc.ir.nodes import Kernel, Program
 
 
-def distribute(program: Program, target: Gpu, tactics: Tactics) -> Program:
+def distribute(program: Program, target: Gpu, tactics: Tactics | Teamwork) -> Program:
     with building(hoists=False) as builder:
         tensors = {tensor.name: builder.declare(tensor) for tensor in program.tensors}
         for name, dtype in program.scalars.items():
@@ -31,10 +33,20 @@ def distribute(program: Program, target: Gpu, tactics: Tactics) -> Program:
             tensors[tensor.name] = builder.declare(replace(tensor, shape=shape))
         shelves = Shelves(target)
         for kernel in program.kernels:
-            work = Lockstep(kernel.body, target, tactics, shelves)
+            work = _work(kernel, target, tactics, shelves)
             body = functools.partial(work.run, prelude, program.prelude)
             builder.kernel(kernel.name, prelude.scalar(kernel.items), body, work.threads)
         lane = builder.finish("gpu lane")
     return (
         lane if target.is_ieee else replace(lane, prelude=numbers.without_infinities(lane.prelude))
     )
+
+
+def _work(
+    kernel: Kernel, target: Gpu, tactics: Tactics | Teamwork, shelves: Shelves
+) -> Lockstep | Teams:
+    if isinstance(tactics, Tactics):
+        return Lockstep(kernel.body, target, tactics, shelves)
+    if suits_teams(kernel.body):
+        return Teams(kernel, target, tactics, shelves)
+    return Lockstep(kernel.body, target, Tactics(), shelves)

@@ -71,6 +71,8 @@ class Spread(NamedTuple):
     side: Side
     registers: int
     run: int
+    # If given, there are two registers, which lie between the threads of so many bits and the rest.
+    gap: int | None = None
 
     @classmethod
     def of(cls, size: int, side: Side, multiple: int, longest_run: int) -> Spread:
@@ -84,9 +86,14 @@ class Spread(NamedTuple):
 
     @property
     def base(self) -> ByThread:
-        return ByThread.along(self.side, self.run)
+        steps = ByThread.along(self.side, self.run).steps
+        if self.gap is None:
+            return ByThread(steps)
+        return ByThread(tuple(2 * step if step >> self.gap else step for step in steps))
 
     def offset(self, register: int) -> int:
+        if self.gap is not None:
+            return register << self.gap
         turn, within = divmod(register, self.run)
         return (turn * self.run << len(self.side)) + within
 
@@ -132,6 +139,8 @@ class Grid:
     major: Side
     minor: Side
     instruction: Instruction | None = None
+    # Whether the instruction itself reads rows from shared memory. Then they cannot be renumbered.
+    keeps_order: bool = False
 
     @classmethod
     def of(cls, target: Gpu, subgroups: tuple[int, int], rows: int, matrix: Mma | None) -> Grid:
@@ -166,6 +175,9 @@ class Grid:
     def down(self, size: int) -> Spread:
         """The major axis."""
         multiple = registers_along(self.instruction.result, 0) if self.instruction else 1
+        if self.keeps_order:
+            assert size <= multiple << len(self.major)
+            return Spread(self.major, multiple, 1, len(self.in_lanes(self.major)))
         return Spread.of(size, self.major, multiple, 1)
 
     def across(self, size: int, *, contracted: bool = False) -> Spread:

@@ -1,0 +1,92 @@
+"""The tilings of a forward pass for a GPU whose workgroups can work in teams."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from attnc.algorithm.programs import program_of
+from attnc.backends.gpu.teams.supply import Teamwork, suits_teams
+from attnc.backends.targets.gpu import Gpu
+from attnc.compiler import gpu_tilings
+from attnc.compiler.model import Candidate
+from attnc.ir.counts import round_up
+from attnc.ir.team_ops import PANEL_COLUMNS, SQUAD_ROWS, SQUAD_THREADS, STEP_DEPTH, Team
+from attnc.op.attention_op import AttentionOp
+from attnc.op.schedule import Schedule, Tiling
+
+_WIDEST = 256  # of one instruction's result
+_KEY_TILES = 32, 48, 64, 80, 96, 128
+# By the number of squads, for a thread that computes and one that fetches: with boxes, and without.
+_REGISTERS = {
+    1: ((255, 255), (255, 255)),
+    2: ((232, 40), (224, 56)),
+    3: ((160, 32), (152, 56)),
+}
+_SPARE_REGISTERS = 28
+_SIGNALS_BYTES = 128
+_MATRIX_FMAS, _PLAIN_OPERATIONS, _EXPONENTIALS, _CACHE_BYTES = 2048, 128, 16, 32  # in a cycle
+_OPERATIONS_PER_SCORE, _TRIP_CYCLES = 4.5, 200
+_TYPICAL_VISIBLE_KEYS = 2048
+
+
+@lru_cache(maxsize=4)
+def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
+    """The cheapest first. None of them is likely to spill, unless `schedule` leaves no other."""
+    if not target.squad_matrix or op.backward or schedule.fused is False:
+        return []
+    free = Schedule(key_splits=schedule.key_splits)
+    plain = gpu_tilings.candidates(op, free, target)[0].tiling
+    if not (plain.steers_by_scalars and plain.factor_type):
+        return []
+    every = [_candidate(op, x) for x in _tilings(op, schedule, target, plain)]
+    found = sorted((x for x in every if x.registers <= x.most_registers), key=lambda x: x.cost)
+    kernels = program_of(op, found[0].tiling).kernels if found else ()
+    return found if any(suits_teams(kernel.body) for kernel in kernels) else []
+
+
+def _tilings(op: AttentionOp, schedule: Schedule, target: Gpu, plain: Tiling) -> Iterator[Tiling]:
+    pieces = -(-op.value_dim // _WIDEST)
+    own = round_up(-(-op.value_dim // max(pieces, 1)), PANEL_COLUMNS)
+    columns = min(schedule.value_tile or own, op.value_dim)
+    if not (0 < columns <= _WIDEST and 0 < op.head_dim <= (schedule.head_tile or op.head_dim)):
+        return
+    key_tiles = [schedule.key_tile] if schedule.key_tile else _KEY_TILES
+    for squads, keys in itertools.product(_REGISTERS, key_tiles):
+        count, rows = squads * SQUAD_THREADS // target.lanes, squads * SQUAD_ROWS
+        is_allowed = schedule.subgroups in (None, count, (count, 1, 1))
+        is_filled = rows - SQUAD_ROWS < (schedule.query_tile or rows) <= rows
+        if is_allowed and is_filled and keys <= _WIDEST:
+            yield replace(
+                plain,
+                query_tile=schedule.query_tile or rows,
+                key_tile=keys,
+                head_tile=op.head_dim,
+                value_tile=columns,
+                subgroups=(count, 1, 1),
+            )
+
+
+def _candidate(op: AttentionOp, tiling: Tiling) -> Candidate:
+    squads, keys = -(-tiling.query_tile // SQUAD_ROWS), round_up(tiling.key_tile, STEP_DEPTH)
+    rows, columns = squads * SQUAD_ROWS, round_up(tiling.value_tile, 8)
+    computing, fetching = _REGISTERS[squads][0]
+    teamwork = Teamwork(Team(squads * SQUAD_THREADS, computing), Team(SQUAD_THREADS, fetching))
+    depth, width = (round_up(x, PANEL_COLUMNS) for x in (op.head_dim, columns))
+    streamed_bytes = 2 * keys * (depth + width)
+    memory_bytes = teamwork.held_slots * 2 * rows * depth + teamwork.slots * streamed_bytes
+    has_mods = bool(op.score_mod or op.mask_mod or op.mask or op.switches or op.dropout)
+    registers = _SPARE_REGISTERS + columns // 2 + keys * (3 + has_mods) // 4
+    units = (
+        rows * keys * (round_up(op.head_dim, STEP_DEPTH) + columns) / _MATRIX_FMAS,
+        rows * (_OPERATIONS_PER_SCORE * keys + columns) / _PLAIN_OPERATIONS,
+        rows * keys / _EXPONENTIALS,
+        streamed_bytes / _CACHE_BYTES,
+    )
+    cycles = max(units) + (sum(units) - max(units)) * 0.3 / squads + _TRIP_CYCLES
+    if op.hides_keys:  # a tile works on every key that any of its rows sees
+        cycles *= 1 + (rows + keys) / 2 / _TYPICAL_VISIBLE_KEYS
+    cost = cycles * -(-op.value_dim // columns) / (tiling.query_tile * tiling.key_tile)
+    return Candidate(tiling, cost, memory_bytes + _SIGNALS_BYTES, registers, computing, teamwork)
