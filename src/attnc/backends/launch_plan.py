@@ -66,7 +66,7 @@ class LaunchPlan:
             ),
             tuple(tensor.name for tensor in lane.tensors if tensor.written),
             boxes_of(lane),
-            tuple(x.name for x in lane.kernels if _asks_for_workgroups(lane, x)),
+            tuple(x.name for x in lane.kernels if asks_for_workgroups(lane, x)),
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ class LaunchPlan:
         )
 
 
-def _asks_for_workgroups(program: Program, kernel: Kernel) -> bool:
+def asks_for_workgroups(program: Program, kernel: Kernel) -> bool:
     asked = {x for op in program.prelude.ops if op.name == "workgroups" for x in op.results}
     return bool(asked) and any(not asked.isdisjoint(op.operands) for op in kernel.body.walk())
 

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnc.ir.counts import round_up
 from attnc.ir.dtypes import Array
-from attnc.ir.gpu_ops import access_bytes
 from attnc.ir.nodes import Kernel, Shared
-from attnc.runtime.emulator.lanes import WORDS, Access, Violation, first
+from attnc.runtime.emulator.arena import Arena
+from attnc.runtime.emulator.lanes import WORDS, Access, first
 
 # A stamp is an epoch plus a thread. Epochs are multiples of _EPOCH.
 _EPOCH = 2048
@@ -28,17 +27,10 @@ class _Read(NamedTuple):
     stamps: Array
 
 
-class SharedMemory:
+class SharedMemory(Arena):
     def __init__(self, kernel: Kernel, groups: int) -> None:
-        self._offsets = kernel.offsets_bytes
-        self._numbers = {buffer: number for number, buffer in enumerate(self._offsets, 1)}
-        self._arena_bytes = round_up(kernel.shared_bytes, 16)
-        # Records are kept for cells, which are as large as the narrowest access.
-        sharing = (op for op in kernel.body.walk() if isinstance(op.attrs.get("memory"), Shared))
-        self._cell_bytes = min(map(access_bytes, sharing), default=16)
-        cells = groups * self._arena_bytes // self._cell_bytes
-        self._bytes = np.zeros(groups * self._arena_bytes, np.uint8)
-        self._holders = np.zeros(cells, np.int16)  # a buffer's number; negative while in flight
+        super().__init__(kernel, groups)
+        cells = self._holders.size
         self._writers = np.zeros(cells, np.int32)
         self._readers = np.zeros(cells, np.int32)
         self._epochs = np.full(groups, _EPOCH, np.int32)
@@ -47,28 +39,8 @@ class SharedMemory:
         self._written: set[Shared] = set()  # since the last barrier of the whole batch
         self._copied: set[Shared] = set()
 
-    def _words(self, buffer: Shared, access: Access) -> Array:
-        if buffer not in self._offsets:
-            raise Violation(f"{buffer} has no place in the kernel's shared memory")
-        size, offsets = access.size_bytes, access.offsets
-        if offsets.min() < 0 or offsets.max() > buffer.size_bytes - size:
-            outside = (offsets < 0) | (offsets > buffer.size_bytes - size)
-            access.refuse(outside, f"is out of bounds of {buffer}, of {buffer.size_bytes} bytes")
-        places = access.groups * self._arena_bytes + (offsets + self._offsets[buffer])
-        access.refuse(places & (size - 1), f"is misaligned in {buffer}")
-        return np.asarray(places >> (size.bit_length() - 1))
-
-    def _cells(self, record: Array, access: Access) -> Array:
-        """`record`, with a row for each word of the access's size."""
-        return record.reshape(-1, access.size_bytes // self._cell_bytes)
-
     def read(self, buffer: Shared, access: Access, *, together: bool = False) -> Array:
-        """If `together`, a subgroup reads as one, and so no lane may count on its own writes."""
-        words = self._words(buffer, access)
-        holders = self._cells(self._holders, access).take(words, axis=0)
-        if (wrong := holders != self._numbers[buffer]).any():
-            place = first(wrong)
-            raise access.violation(place[0], f"reads {buffer} {self._state(holders[place])}")
+        words = self._held(buffer, access)
         epochs = self._epochs.take(access.groups)
         stamps = epochs + (_SEVERAL if together else access.threads)
         if buffer in self._written:
@@ -78,15 +50,7 @@ class SharedMemory:
         self._reads.append(_Read(buffer, access, words, stamps))
         return self._bytes.view(WORDS[access.size_bytes]).take(words)
 
-    def _state(self, holder: int) -> str:
-        if holder < 0:
-            return "while a copy is in flight, with no wait"
-        if holder == 0:
-            return "where it is unwritten"
-        return f"where it is unwritten since {list(self._offsets)[holder - 1]} took its place"
-
     def write(self, buffer: Shared, access: Access, data: Array, *, later: bool = False) -> None:
-        """If `later`, the data are in flight until `wait`."""
         words, epochs = self._words(buffer, access), self._epochs.take(access.groups)[:, None]
         stamps = epochs + access.threads[:, None]
         self._record_reads(buffer)
