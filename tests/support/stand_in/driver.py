@@ -17,8 +17,9 @@ from attnc.backends.abi import FIRST_ITEM, gpu_symbol
 from attnc.backends.gpu.emit import hsaco
 from attnc.ir.dtypes import U8
 from attnc.runtime.arrays.view import View
+from attnc.runtime.emulator.frame import Run
 from attnc.runtime.emulator.global_memory import GlobalMemory
-from attnc.runtime.emulator.machine import _Run
+from attnc.runtime.emulator.machine import launch
 from support import ptx
 from support.ptx import tensor_maps
 from support.ptx.card import laid_out
@@ -279,5 +280,6 @@ class Hip(_Driver):
         scalars = {name: words[signature.words[name]] for name, _ in signature.scalars}
         (kernel,) = (x for x in compiled.lane.kernels if gpu_symbol(x.name) == function.symbol)
         items = range(scalars[FIRST_ITEM], scalars[FIRST_ITEM] + workgroups)
+        run = Run(compiled.lane, kernel, workgroups, compiled.target, memories, scalars, None)
         with np.errstate(all="ignore"):
-            _Run(compiled.lane, compiled.target, memories, scalars, None).kernel(kernel, items)
+            launch(run, items)

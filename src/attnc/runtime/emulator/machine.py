@@ -52,13 +52,13 @@ def emulate(
             workgroups = sizes[kernel.items].item()
             if asks_for_workgroups(program, kernel):
                 workgroups = min(workgroups, _FEW_WORKGROUPS)
-            _launch(replace(run, kernel=kernel, workgroups=workgroups))
+            launch(replace(run, kernel=kernel, workgroups=workgroups), range(workgroups))
             for workspace in workspaces:
                 workspace.settle()
 
 
-def _launch(run: Run) -> None:
-    kernel, target, items = run.kernel, run.target, range(run.workgroups)
+def launch(run: Run, items: range) -> None:
+    kernel, target = run.kernel, run.target
     if kernel.threads % target.lanes or kernel.threads > target.most_threads:
         raise EmulationFault(f"{target.name} has no workgroups of {kernel.threads} threads")
     if kernel.has_teams:
