@@ -56,10 +56,13 @@ def _by_threads(here: Elements, ring: Ring, slot: Slot, leads: Value) -> None:
     them. Where it is the exception, the reader is spared that.
     """
     team_ops.team_barrier()
+    thread = gpu_ops.thread() & SQUAD_THREADS - 1
+    if ring.box:  # or an assembler would work out addresses beforehand, and hold them in registers
+        thread = gpu_ops.exchange(thread, 1)
     ops.when(
         tensors.is_aligned(here, ring.load, PIECE),
-        lambda: _copy(here, ring, slot),
-        lambda: _gather(here, ring, slot),
+        lambda: _copy(here, ring, slot, thread),
+        lambda: _gather(here, ring, slot, thread),
     )
     if ring.box:
         gpu_ops.wait(ring.memory)
@@ -70,9 +73,10 @@ def _by_threads(here: Elements, ring: Ring, slot: Slot, leads: Value) -> None:
     team_ops.signal(slot.full, leads)
 
 
-def _piece(ring: Ring, slot: Slot, first_row: Value, strip: Value) -> tuple[Place, Value]:
-    """This thread's, in the tile and in shared memory."""
-    thread = gpu_ops.thread() & SQUAD_THREADS - 1
+def _piece(
+    ring: Ring, slot: Slot, thread: Value, first_row: Value, strip: Value
+) -> tuple[Place, Value]:
+    """A thread's, in the tile and in shared memory."""
     row, piece = thread >> _PIECES_IN_ROW.bit_length() - 1, thread & _PIECES_IN_ROW - 1
     offset = row * PANEL_ROW_BYTES + (piece ^ row & 7) * gpu_ops.WIDEST_ACCESS_BYTES
     place = {
@@ -83,7 +87,7 @@ def _piece(ring: Ring, slot: Slot, first_row: Value, strip: Value) -> tuple[Plac
     return place, offset + start
 
 
-def _copy(outside: Elements, ring: Ring, slot: Slot) -> None:
+def _copy(outside: Elements, ring: Ring, slot: Slot, thread: Value) -> None:
     rounds = ring.height // _ROWS_AT_ONCE
     together = 1 if ring.box else max(n for n in range(1, _MOST_ROUNDS + 1) if rounds % n == 0)
 
@@ -91,7 +95,7 @@ def _copy(outside: Elements, ring: Ring, slot: Slot) -> None:
         here, copies = outside.inner(), []
         for turn in range(together):
             first_row = start.to(I32) + turn * _ROWS_AT_ONCE
-            place, offset = _piece(ring, slot, first_row, ops.const(0, I32))
+            place, offset = _piece(ring, slot, thread, first_row, ops.const(0, I32))
             address = tensors.address(here, ring.load, place)
             column = place[ring.columns]._replace(greatest_base=PANEL_COLUMNS - PIECE)
             for strip in range(ring.strips):
@@ -105,11 +109,11 @@ def _copy(outside: Elements, ring: Ring, slot: Slot) -> None:
     ops.repeat(0, ring.height, together * _ROWS_AT_ONCE, trip)
 
 
-def _gather(outside: Elements, ring: Ring, slot: Slot) -> None:
+def _gather(outside: Elements, ring: Ring, slot: Slot, thread: Value) -> None:
     """For rows that do not start at multiples of 16 bytes."""
 
     def move(first_row: Value, strip: Value) -> None:
-        place, offset = _piece(ring, slot, first_row.to(I32), strip.to(I32))
+        place, offset = _piece(ring, slot, thread, first_row.to(I32), strip.to(I32))
         places = [{**place, ring.columns: place[ring.columns].moved(n)} for n in range(PIECE)]
         gpu_ops.put(
             ring.memory, offset, tensors.gather(outside.inner(), ring.load, places, ring.dtype)
