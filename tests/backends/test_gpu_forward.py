@@ -189,6 +189,41 @@ def test_short_rows_are_written_without_bank_conflicts(rng, target, head_tile):
     assert banks.conflicts["q", "write"] == banks.conflicts["k", "write"] == 0
 
 
+@pytest.mark.parametrize("target", ["gfx942", "sm_80"])
+@pytest.mark.parametrize("subgroups", [(2, 1, 1), (1, 1, 2)])
+def test_threads_add_up_their_sums_after_the_loop(rng, target, subgroups):
+    q, k, v = qkv(rng, 32, 200, batch=(), heads=1, dtype="f16")
+    mask = (np.arange(200) // 64 != 1) & (rng.random(200) < 0.8)
+    schedule = attnc.Schedule(query_tile=32, key_tile=32, subgroups=subgroups)
+    lowered = Lowered(target, q, k, v, mask=mask, schedule=schedule)
+    assert_accurate(lowered.run(), q, k, v, mask=mask)
+    kernel = lowered.lowering.lane.kernels[-1]
+    loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
+
+    def takers_of_exchanges(ops):
+        return {op.name for op in ops if any(x.kind == "exchange" for x in op.operands)}
+
+    assert takers_of_exchanges(loop.inside()) == {"fmax"}
+    assert "add" in takers_of_exchanges(kernel.body.walk())
+
+
+@pytest.mark.parametrize(
+    ("dv", "subgroups", "widths"),
+    [
+        (64, (2, 1, 1), {2, 16}),
+        (40, (2, 1, 1), {2, 4, 16}),
+        (36, (2, 1, 1), {2, 4}),
+        (64, (1, 1, 2), {2, 16}),
+    ],
+)
+def test_results_are_stored_16_bytes_at_a_time(rng, dv, subgroups, widths):
+    q, k, v = qkv(rng, 21, 30, batch=(), dv=dv, dtype="f16")
+    lowered = Lowered("sm_80", q, k, v, schedule=attnc.Schedule(subgroups=subgroups))
+    assert_accurate(lowered.run(), q, k, v)
+    puts = [op for op in lowered.lowering.lane.kernels[0].body.walk() if op.name == "put"]
+    assert {op.operands[0].size_bytes for op in puts if op.attrs["memory"].name == "out"} == widths
+
+
 def without(block, unwanted):
     kept = (
         replace(op, blocks=tuple(without(inner, unwanted) for inner in op.blocks))

@@ -15,7 +15,7 @@ from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.ir import gpu_ops, ops
 from attnc.ir.builder import current
 from attnc.ir.dtypes import BOOL, F32, I32, I64, DType
-from attnc.ir.nodes import Value
+from attnc.ir.nodes import Axis, Value
 
 _WORD_BYTES = 4
 
@@ -23,7 +23,13 @@ _WORD_BYTES = 4
 def reduce(here: Elements, shelves: Shelves, how: str, tile: Value, result: Value) -> None:
     """Define `result`, which lacks some of the axes of `tile`."""
     over = [axis for axis in tile.axes if axis not in result.axes]
-    nothing, grid = ops.identity(how, tile.dtype), here.layout.grid
+    between_threads(here, shelves, how, within_thread(here, how, tile, result), over, result)
+
+
+def within_thread(here: Elements, how: str, tile: Value, result: Value) -> list[Value]:
+    """This thread's part of each of its elements of `result`."""
+    over = [axis for axis in tile.axes if axis not in result.axes]
+    nothing = ops.identity(how, tile.dtype)
     if tile.dtype.is_float:
         for axis in over:
             here.fill(tile, axis, nothing)
@@ -32,8 +38,19 @@ def reduce(here: Elements, shelves: Shelves, how: str, tile: Value, result: Valu
         x = here.at(tile, place)
         x = x if tile.dtype.is_float else ops.where(here.exists(over, place), x, nothing)
         groups[tuple(place[axis] for axis in result.axes)].append(x)
-    values = [_combine(how, group) for group in groups.values()]
-    sides = {axis: here.layout.spread(axis).side for axis in tile.axes}
+    return [_combine(how, group) for group in groups.values()]
+
+
+def between_threads(
+    here: Elements,
+    shelves: Shelves,
+    how: str,
+    values: Sequence[Value],
+    over: Sequence[Axis],
+    result: Value,
+) -> None:
+    """Define `result` from the parts that the threads along the axes `over` hold."""
+    grid, sides = here.layout.grid, {axis: here.layout.spread(axis).side for axis in over}
     for bit in (bit for axis in over for bit in grid.in_lanes(sides[axis])):
         values = [_combine(how, [x, _exchange(x, 1 << bit)]) for x in values]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from attnc.backends.access import contiguous_axis, indices_of
-from attnc.backends.gpu.lower import numbers
+from attnc.backends.gpu.lower import numbers, runs
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
 from attnc.backends.gpu.lower.layout import ByThread
 from attnc.ir import gpu_ops, ops
@@ -74,15 +74,15 @@ def load_element(here: Elements, load: Op, place: Place) -> Value:
         places, is_wide = here.places(tile.axes), is_aligned(here, load, run)
 
         def vectors_at(outer: Elements, some: list[Place], _: object) -> Sequence[Value]:
-            runs = [some[first : first + run] for first in range(0, len(some), run)]
+            groups = [some[first : first + run] for first in range(0, len(some), run)]
 
             def whole() -> list[Value]:
                 inner = outer.inner()
-                return [get(inner, load, each[0], stored, run) for each in runs]
+                return [get(inner, load, each[0], stored, run) for each in groups]
 
             def singly() -> list[Value]:
                 inner = outer.inner()
-                return [gather(inner, load, each, stored) for each in runs]
+                return [gather(inner, load, each, stored) for each in groups]
 
             return ops.branch(is_wide, whole, singly)
 
@@ -103,13 +103,17 @@ def store_tile(here: Elements, store: Op) -> None:
     spare = tuple(bit for bit in grid.major + grid.minor if bit not in held)
     is_first = ByThread.along(tuple(sorted(spare))).value().eq(0)
 
-    is_wide = is_aligned(here, store, run) if run > 1 else ops.const(False, BOOL)
+    axis = contiguous_axis(store) if run > 1 and grid.instruction else None
+    joined = runs.to_join(here, axis, run * tile.dtype.size_bytes) if axis else 1
+    is_wide = is_aligned(here, store, run * joined) if run > 1 else ops.const(False, BOOL)
 
     def put_at(outer: Elements, places: list[Place], own: Sequence[Value]) -> Sequence[Value]:
         def put(lanes: int) -> None:
-            inner = outer.inner()
-            for first in range(0, len(places), lanes):
-                place, vector = places[first], gpu_ops.pack(own[first : first + lanes])
+            inner, starts = outer.inner(), range(0, len(places), lanes)
+            vectors = [(places[at], gpu_ops.pack(own[at : at + lanes])) for at in starts]
+            if axis and lanes > 1 and joined > 1:
+                vectors = runs.join(inner, axis, vectors, joined)
+            for place, vector in vectors:
                 where = is_first & inner.exists(tile.axes, place)
                 gpu_ops.put(here.tensor(store), address(inner, store, place), vector, where)
 

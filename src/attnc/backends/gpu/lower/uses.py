@@ -35,6 +35,9 @@ class Uses:
         for value in block.yields:
             self._users[value].append(None)
 
+    def count(self, value: Value) -> int:
+        return len(self._users[value])
+
     def only_user(self, value: Value) -> Op | None:
         """The one operation that uses `value`, if it is in the same block."""
         users = self._users[value]

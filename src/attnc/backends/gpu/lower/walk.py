@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from attnc.backends.gpu.lower.elements import Elements
 from attnc.backends.gpu.lower.layout import Layout
-from attnc.backends.gpu.lower.reductions import reduce
+from attnc.backends.gpu.lower.reductions import between_threads, reduce, within_thread
+from attnc.backends.gpu.lower.running_sums import RunningSums
 from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.tensors import store_tile
 from attnc.backends.gpu.lower.uses import Uses, captured
@@ -25,6 +27,7 @@ class Walk(ABC):
         for op in body.walk():
             if op.name == "contract":
                 self.contracts[self._sum_into(op) or op] = op
+        self._sums = RunningSums(body, uses)
 
     @abstractmethod
     def product(self, here: Elements, op: Op) -> None:
@@ -99,6 +102,9 @@ class Walk(ABC):
         if self._continues(op):
             return
         (tile,) = op.operands
+        if op in self._sums.terms:
+            here.define(op.results[0], within_thread(here, "add", tile, op.results[0]))
+            return
         if tile.op and tile.kind == "reduce" and self._continues(tile.op):
             (tile,) = tile.operands
         reduce(here, self.shelves, op.attrs["how"], tile, op.results[0])
@@ -114,4 +120,8 @@ class Walk(ABC):
                 here.all_of(tile)
         values = iter(self.loop(here, op) if op.name == "for" else self.branch(here, op))
         for result in op.results:
-            here.define(result, values)
+            if over := self._sums.results.get(result):
+                parts = list(itertools.islice(values, len(here.places(result.axes))))
+                between_threads(here, self.shelves, "add", parts, [over], result)
+            else:
+                here.define(result, values)
