@@ -25,6 +25,7 @@ def _private_cache(tmp_path_factory):
         patch.setenv("ATTNC_CACHE_DIR", str(base / "kernels"))
         patch.delenv("ATTNC_CACHE_BYTES", raising=False)
         patch.delenv("ATTNC_DUMP", raising=False)
+        patch.delenv("ATTNC_GPU_TARGET", raising=False)
         patch.delenv("ATTNC_NUM_THREADS", raising=False)
         yield
 

@@ -13,7 +13,7 @@ from attnc.calls.dropout import Dropout
 from attnc.torch import scaled_dot_product_attention
 
 
-@pytest.fixture(params=[thorough("gfx942"), REAL])
+@pytest.fixture(params=[thorough("gfx942"), *REAL])
 def card(request):
     with opened(request) as found:
         yield found

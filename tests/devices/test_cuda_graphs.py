@@ -25,11 +25,11 @@ from attnc.runtime.arrays.view import view_of
 from attnc.torch import flex_attention, scaled_dot_product_attention
 
 STAND_IN = pytest.mark.parametrize("card", ["gfx942"], indirect=True)
-ONLY_REAL = pytest.mark.parametrize("card", [REAL], indirect=True)
-SLOW = pytest.mark.parametrize("card", [thorough("gfx942"), REAL], indirect=True)
+ONLY_REAL = pytest.mark.parametrize("card", REAL, indirect=True)
+SLOW = pytest.mark.parametrize("card", [thorough("gfx942"), *REAL], indirect=True)
 
 
-@pytest.fixture(params=["gfx942", REAL])
+@pytest.fixture(params=["gfx942", *REAL])
 def card(request):
     with opened(request) as found:
         yield found
@@ -246,7 +246,7 @@ def test_so_does_the_operator_that_torch_compile_records(rng, card):
     check_replays_draw_new_dropout(rng, card, compiled)
 
 
-@pytest.mark.parametrize("card", ["gfx942", thorough("sm_80"), REAL], indirect=True)
+@pytest.mark.parametrize("card", ["gfx942", thorough("sm_80"), *REAL], indirect=True)
 def test_a_seed_on_the_card_drops_what_the_same_integer_does_on_a_cpu(card):
     zeros = np.zeros((2, 1, 32, 32), "f2")
     q, k, v = card.send(zeros[:, :, :20], zeros, zeros + np.eye(32, dtype="f2"))

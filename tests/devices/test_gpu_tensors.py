@@ -9,6 +9,7 @@ import torch
 from support import stand_in
 from support.accuracy import assert_accurate, check, plain_merge
 from support.arrays import as_numpy, as_torch, normal, pack, paginate, qkv
+from support.cards import REAL, use_real
 from support.differentiate import assert_near, exact_packed
 from support.marks import thorough
 from support.mlir import wrapped_formula
@@ -23,7 +24,6 @@ from attnc.runtime.arrays.view import view_of
 from attnc.torch import flex_attention
 
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
-REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 
 @pytest.fixture
@@ -31,9 +31,8 @@ def gpu(request):
     """`send` puts an array on the last card, and inside `no_waiting` nothing may synchronise."""
     kind = getattr(request, "param", "gfx942")
     with ExitStack() as stack:
-        if kind == "real":
-            if not torch.cuda.is_available():
-                pytest.skip("there is no card")
+        if kind.startswith("real"):
+            use_real(request)
             yield _card(f"cuda:{torch.cuda.device_count() - 1}", _no_real_waiting)
             return
         library = request.getfixturevalue("stand_in_library")
@@ -66,8 +65,8 @@ def _no_real_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-EVERYWHERE = pytest.mark.parametrize("gpu", ["sm_80", "gfx942", REAL], indirect=True)
-TWICE = pytest.mark.parametrize("gpu", ["gfx942", REAL], indirect=True)
+EVERYWHERE = pytest.mark.parametrize("gpu", ["sm_80", "gfx942", *REAL], indirect=True)
+TWICE = pytest.mark.parametrize("gpu", ["gfx942", *REAL], indirect=True)
 
 
 def home(result):
@@ -114,8 +113,7 @@ def test_each_call_goes_to_the_current_stream_of_the_tensors_card(rng, gpu):
     assert [(x.card, x.stream) for x in gpu.driver.launches] == [(1, 2**45), (1, 0), (0, 123)]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("gpu", ["real"], indirect=True)
+@pytest.mark.parametrize("gpu", REAL, indirect=True)
 def test_side_streams_and_graphs(rng, gpu):
     q, k, v = gpu.send(*(given := arrays(rng, 300, 500, d=64)))
     with torch.cuda.device(gpu.device):
@@ -132,7 +130,7 @@ def test_side_streams_and_graphs(rng, gpu):
 @pytest.mark.parametrize(
     ("gpu", "seed"),
     [
-        *(pytest.param("real", seed, marks=pytest.mark.gpu) for seed in range(30)),
+        *(pytest.param(*x.values, seed, marks=x.marks) for x in REAL for seed in range(30)),
         *(thorough("gfx942", seed) for seed in range(8)),
     ],
     indirect=["gpu"],

@@ -13,7 +13,18 @@ from support.arrays import as_numpy, as_torch
 from support.stand_in.graphs import capturing
 from support.stand_in.tensors import on_cards
 
-REAL = pytest.param("real", marks=pytest.mark.gpu)
+# A real card with the target that it gets unasked, and with the one that must be named.
+REAL = [pytest.param(x, marks=pytest.mark.gpu) for x in ("real", "real-sm_90a")]
+
+
+def use_real(request):
+    """Skips unless there is the card that a fixture's parameter names."""
+    if not torch.cuda.is_available():
+        pytest.skip("there is no card")
+    if request.param == "real-sm_90a":
+        if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("the card does not run sm_90a")
+        request.getfixturevalue("monkeypatch").setenv("ATTNC_GPU_TARGET", "sm_90a")
 
 
 class Card:
@@ -70,9 +81,8 @@ class StandIn(Card):
 @contextmanager
 def opened(request):
     """The card that a fixture's parameter names."""
-    if request.param == "real":
-        if not torch.cuda.is_available():
-            pytest.skip("there is no card")
+    if request.param.startswith("real"):
+        use_real(request)
         yield Card()
         return
     library = request.getfixturevalue("stand_in_library")

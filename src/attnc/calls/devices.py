@@ -47,7 +47,7 @@ def resolve(name: object, place: Place | None = None) -> Target:
         return host()
     target: Target
     if name is None and place:
-        target = _module(place.vendor).card_at(place).target
+        target = _module(place.vendor).card_at(place).default_target()
     elif fitted := getattr(_module(vendor_of(target := find_target(name))), "fitted", None):
         target = fitted(target)
     return target
@@ -58,7 +58,7 @@ def find(target: Target, place: Place | None = None, *, emulate: bool = False) -
     if place and not emulate and vendor_of(target) != place.vendor:
         raise DeviceError(
             f"The arrays are on {place}, which code for {target.name} cannot reach; move them to "
-            f'the host, or use target "{resolve(None, place).name}".'
+            f'the host, or use target "{_module(place.vendor).card_at(place).target.name}".'
         )
     device: Device = _module("emulator" if emulate else vendor_of(target)).device_for(target, place)
     return device

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from attnc.backends.targets.gpu import GPUS, Gpu
-from attnc.errors import DeviceError
+from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import U8
 from attnc.runtime.arrays.library import stream_at
 from attnc.runtime.arrays.places import Place
@@ -27,6 +29,7 @@ from attnc.runtime.devices.remote import Remote, Staged
 from attnc.runtime.devices.transfers import moved, room_for, sent, workspace_bytes
 
 DRIVERS: dict[str, type[Driver]] = {"amd": Hip, "nvidia": Cuda}
+CHOICE = "ATTNC_GPU_TARGET"
 
 
 class _Queued(NamedTuple):
@@ -59,6 +62,22 @@ class Card(Remote):
                 'pass host arrays, with target "vulkan" or "host".'
             )
         return self.chip.target
+
+    def default_target(self) -> Gpu:
+        """For a call that names none. torch's own signatures have no place for one."""
+        own = self.target
+        if not (name := os.environ.get(CHOICE, "").strip()):
+            return own
+        if not (chosen := GPUS.get(name)) or chosen.vendor not in DRIVERS:
+            known = ", ".join(name for name, x in GPUS.items() if x.vendor in DRIVERS)
+            raise InputError(f"{CHOICE} is {name!r:.40}; choose one of {known}, or unset it.")
+        if chosen.vendor != own.vendor or not self.driver.runs(self.chip, chosen):
+            raise DeviceError(
+                f"{CHOICE} is {name}, whose code does not run on {self}; "
+                f"set it to {own.name}, or unset it."
+            )
+        limit = min(chosen.memory_limit_bytes, own.memory_limit_bytes)
+        return replace(chosen, memory_limit_bytes=limit)
 
     def current(self) -> AbstractContextManager[None]:
         return self.driver.using(self.place.number)
