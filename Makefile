@@ -27,11 +27,14 @@ bench: $(DEV)/ready
 	$(DEV)/bin/python -m benchmarks costs
 	$(DEV)/bin/python -m benchmarks training --memory
 
-# On an NVIDIA card. Compiling FlexAttention for every shape would take too long, so it is left out.
-gpu-check: $(DEV)/ready
-	@$(DEV)/bin/python -m benchmarks nvidia --find-card
-	$(DEV)/bin/python -m pytest -q -n 4 -m gpu
-	$(DEV)/bin/python -m benchmarks nvidia --peers flash,cudnn
+# On an NVIDIA card; an H100 gets both sm_90 and sm_90a. FlexAttention is slow to compile, so only
+# the variants meet it. WITH names a Python that already has torch, pytest-xdist and attnc.
+ON_CARD := $(or $(WITH),$(DEV)/bin/python)
+gpu-check: $(if $(WITH),,$(DEV)/ready)
+	@$(ON_CARD) -m benchmarks nvidia --find-card
+	$(ON_CARD) -m pytest -q -n auto --maxprocesses 16 -m gpu tests/devices
+	$(ON_CARD) -m benchmarks nvidia dense decode training calls --peers flash,cudnn,torch
+	$(ON_CARD) -m benchmarks nvidia variants --types bf16
 
 $(DEV)/ready: EXTRAS := [test,lint]
 $(DEMO)/ready $(DEV)/ready: pyproject.toml

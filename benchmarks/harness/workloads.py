@@ -103,7 +103,7 @@ def decode_paged(dtype):
     return case._replace(problem=Problem.of(q, k, v)._replace(page_keys=16))
 
 
-_document = torch.repeat_interleave(torch.arange(len(DOCUMENTS)), torch.tensor(DOCUMENTS))
+DOCUMENT_OF_TOKEN = torch.repeat_interleave(torch.arange(len(DOCUMENTS)), torch.tensor(DOCUMENTS))
 _slopes = 2.0 ** -torch.arange(1.0, 9.0)
 
 
@@ -116,7 +116,7 @@ def window(b, h, p, key):
 
 
 def documents(b, h, p, key):
-    return (p >= key) & (_document[p] == _document[key])
+    return (p >= key) & (DOCUMENT_OF_TOKEN[p] == DOCUMENT_OF_TOKEN[key])
 
 
 def softcap(score, b, h, p, key):

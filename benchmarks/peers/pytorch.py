@@ -16,7 +16,7 @@ def sdpa_by(back_end, q, k, v, causal):
 
 def flex_call(q, k, v, mask_mod, score_mod=None):
     """The block mask is made once, outside the timed call."""
-    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = 256  # one for each workload; past it, torch runs eagerly
     blocks = mask_mod and create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], q.device)
     compiled, grouped = torch.compile(flex_attention, dynamic=False), q.shape[1] != k.shape[1]
     return lambda: compiled(q, k, v, score_mod=score_mod, block_mask=blocks, enable_gqa=grouped)

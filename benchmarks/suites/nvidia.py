@@ -1,153 +1,163 @@
 """Time attnc on an NVIDIA card, beside PyTorch's back ends and the card's ceilings.
 
-python -m benchmarks nvidia dense --only unet,vae --types f16 --peers flash,cudnn
+python -m benchmarks nvidia dense --only unet,vae --types f16 --targets sm_90a --peers flash,cudnn
+
+Workers first compile and check everything, side by side. Then one at a time has the card, and
+times a row's contenders in turns: by CUDA events, but in `calls` by the host's clock.
 """
 
-import functools
+import contextlib
+import os
+import queue
 import statistics
 import sys
-import warnings
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from torch.nn.attention import SDPBackend
 
-import attnc
-from attnc.tools.timing import alternate, speedup
-from benchmarks.harness import tables, workloads
+from attnc.backends.targets.gpu import GPUS
+from attnc.runtime.cores import usable_cores
+from attnc.runtime.devices.cards import cards
+from attnc.tools.timing import speedup
+from benchmarks.harness import call_workloads, card_measure, card_workloads, tables
+from benchmarks.harness.card_measure import Row
 from benchmarks.harness.flags import add_count, add_names
-from benchmarks.harness.workloads import Shape
-from benchmarks.peers.pytorch import flex_call, sdpa_by
-
-TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-DEVICE = "cuda"
-_CHECKED_ROWS = 32
-_MATMUL_SIZE = 8192
-_READ_BYTES = 1 << 30
-_QUEUED_CALLS = 8  # so that waiting for the card is a small part of a sample
-
-
-SETS = {
-    "dense": {
-        "unet": Shape(1, 20, 20, 4096, 4096, 64),
-        "vae": Shape(1, 1, 1, 16384, 16384, 512),
-        **{
-            f"{length}x{dim}{'-causal' * causal}": Shape(4, 16, 16, length, length, dim, causal)
-            for dim in (64, 128)
-            for causal in (False, True)
-            for length in (1024, 4096, 16384)
-        },
-    },
-    "decode": {
-        "decode": Shape(16, 32, 32, 1, 4096, 128),
-        "decode-grouped": Shape(16, 32, 8, 1, 16384, 128),
-    },
-}
-
+from benchmarks.harness.workers import Failure, Here, Worker
 
 PEERS = {
-    "flash": functools.partial(sdpa_by, SDPBackend.FLASH_ATTENTION),
-    "cudnn": functools.partial(sdpa_by, SDPBackend.CUDNN_ATTENTION),
-    "flex": lambda q, k, v, causal: flex_call(q, k, v, workloads.causal if causal else None),
+    "dense": ("flash", "cudnn", "flex"),
+    "decode": ("flash", "cudnn", "flex"),
+    "variants": ("flex", "torch"),
+    "training": ("flash", "cudnn"),
+    "calls": ("torch",),
 }
+SETS = card_workloads.SETS | {"calls": [x for x in call_workloads.CALLS if x != "sdpa"]}
+_UNITS = {"decode": ("GB/s", 1e9), "calls": ("us", None)}
+_WORKER_BYTES = 4 << 30  # of the card's memory
 
 
-def normal(dtype, *shapes):
-    generator = torch.Generator(DEVICE).manual_seed(0)
-    return [torch.randn(x, generator=generator, device=DEVICE, dtype=dtype) for x in shapes]
+@dataclass
+class _Entry:
+    row: Row
+    peers: list
+    worker: object = None  # the one that holds its compiled FlexAttention
+    absent: dict = field(default_factory=dict)  # for a contender, what its cell says instead
+    failures: dict = field(default_factory=dict)
+    ratios: dict = field(default_factory=dict)  # by target and peer
+    ceiling: float | None = None
+
+    def ask(self, names, function, *arguments):
+        """A failure counts against all of `names`."""
+        try:
+            return self.worker.ask(function, *arguments)
+        except Failure as failure:
+            self.absent |= dict.fromkeys(names, "FAILED")
+            self.failures |= dict.fromkeys(names, str(failure))
+            return None
+
+    def present(self, names):
+        return [x for x in names if x not in self.absent]
+
+    def prepare(self, targets, idle):
+        self.worker = idle.get()
+        for target in targets:
+            self.ask([target], card_measure.try_ours, self.row, target)
+        for peer in self.peers:
+            if (word := self.ask([peer], card_measure.try_peer, self.row, peer)) is not None:
+                self.absent[peer] = word
+        self.ask([], card_measure.release)
+        idle.put(self.worker)
+
+    def cells(self, targets, rounds):
+        ours, peers = self.present(targets), self.present(self.peers)
+        found = ours and self.ask(ours, card_measure.timed, self.row, ours, peers, rounds)
+        self.ask([], card_measure.release)
+        times, work, self.ceiling = found or ({}, None, None)
+        seconds = {name: statistics.median(samples) for name, samples in times.items()}
+        per_unit = _unit(self.row.set)[1]
+        self.ratios = {
+            (a, b): speedup(times[a], times[b]) for a in ours for b in peers if a in times
+        }
+
+        def figure(name):
+            if name not in times:
+                return self.absent.get(name, "")
+            return (
+                f"{work / seconds[name] / per_unit:.0f}" if work else f"{seconds[name] * 1e6:.1f}"
+            )
+
+        def each(text):
+            return " / ".join(text(x) if x in times else "-" for x in targets)
+
+        cells = [self.row.workload, self.row.type, *map(figure, [*targets, *self.peers])]
+        if per_unit:
+            cells.append(each(lambda x: f"{seconds[x] * 1e3:.3g}"))
+            cells.append(each(lambda x: f"{work / seconds[x] / self.ceiling:.0%}"))
+        for peer in self.peers:
+            ratios = each(lambda x, peer=peer: f"{self.ratios.get((x, peer), 0):.2f}x")
+            cells.append(ratios if peer in times else "")
+        return cells
 
 
-def matmul_ceiling(dtype):
-    """A call, and the floating-point operations that it does."""
-    a, b = normal(dtype, *[(_MATMUL_SIZE, _MATMUL_SIZE)] * 2)
-    return lambda: a @ b, 2 * _MATMUL_SIZE**3
+def _unit(name):
+    return _UNITS.get(name, ("TFLOP/s", 1e12))
 
 
-def read_ceiling(dtype):
-    """A call, and the bytes that it reads."""
-    (data,) = normal(torch.float32, (_READ_BYTES // 4,))
-    return data.sum, data.nbytes
-
-
-def relative_error(result, q, k, v, causal):
-    """Of evenly spread rows of the last head, each against its own largest value."""
-    rows = np.unique(np.linspace(0, q.shape[2] - 1, _CHECKED_ROWS).astype(int))
-    q, k, v, result = (x[-1, -1].double().cpu().numpy() for x in (q, k, v, result))
-    mask = np.arange(len(k)) <= rows[:, None] if causal else None
-    expected = attnc.reference(q[rows], k, v, mask=mask)
-    return (np.abs(result[rows] - expected).max(-1) / np.abs(expected).max(-1)).max()
-
-
-def finished(call):
-    def run():
-        for _ in range(_QUEUED_CALLS):
-            call()
-        torch.cuda.synchronize()
-
-    return run
-
-
-def peers_for(names, *operands):
-    """Those that take these operands. The flash back end, for one, stops at head_dim 256."""
-    for name in names:
-        with warnings.catch_warnings(action="ignore"):
-            try:
-                (call := PEERS[name](*operands))()
-            except RuntimeError:
-                continue
-        yield name, call
-
-
-def measure(shape, dtype, ceiling, flags):
-    """Seconds per call in each round, by who was called; and the bytes of K and V."""
-    batch, heads, kv_heads, queries, keys, dim, causal = shape
-    q, k, v = normal(dtype, (batch, heads, queries, dim), *[(batch, kv_heads, keys, dim)] * 2)
-    ours = functools.partial(attnc.attention, q, k, v, causal=causal)
-    if not (error := relative_error(ours(), q, k, v, causal)) <= 2 * torch.finfo(dtype).eps:
-        raise SystemExit(f"wrong result for {shape} in {dtype}: a relative error of {error:.3g}")
-    calls = {"ceiling": ceiling, "ours": ours, **dict(peers_for(flags.peers, q, k, v, causal))}
-    times = alternate({name: finished(call) for name, call in calls.items()}, flags.rounds)
-    return {name: [x / _QUEUED_CALLS for x in each] for name, each in times.items()}, 2 * k.nbytes
-
-
-def run_set(name, flags):
-    by_bytes, peers = name == "decode", flags.peers
-    unit, per_unit = ("GB/s", 1e9) if by_bytes else ("TFLOP/s", 1e12)
-    headings = [name, "Type", "Time, ms", unit, "Of ceiling", *(f"Against {x}" for x in peers)]
-    rates, ratios = [], {peer: [] for peer in peers}
-
-    def rows(kind):
-        ceiling, amount = (read_ceiling if by_bytes else matmul_ceiling)(TYPES[kind])
-        for workload, shape in SETS[name].items():
-            if workload not in flags.only:
-                continue
-            times, kv_bytes = measure(shape, TYPES[kind], ceiling, flags)
-            work, seconds = kv_bytes if by_bytes else shape.flops, statistics.median(times["ours"])
-            rates.append(amount / statistics.median(times["ceiling"]) / per_unit)
-            share = speedup(times["ours"], times["ceiling"]) * work / amount
-            cells = [f"{seconds * 1e3:.3g}", f"{work / seconds / per_unit:.1f}", f"{share:.0%}"]
-            for peer in peers:
-                if peer in times:
-                    ratios[peer].append(speedup(times["ours"], times[peer]))
-                cells.append(f"{ratios[peer][-1]:.2f}x" if peer in times else "refused")
-            yield [workload, kind, *cells]
-
+def _show(name, entries, targets, rounds):
+    (unit, per_unit), peers = _unit(name), entries[0].peers
+    headings = [f"{name}, {unit}", "Type", *targets, *peers]
+    headings += ["Time, ms", "Of ceiling"] * bool(per_unit) + [f"Against {x}" for x in peers]
     print()
-    tables.show(headings, (row for kind in flags.types for row in rows(kind)), 2)
-    if rates:
-        print(f"Ceiling: {statistics.median(rates):.1f} {unit}.")
-    for peer, found in ratios.items():
-        if found:
-            mean = statistics.geometric_mean(found)
-            print(f"Against {peer}: geometric mean {mean:.2f}x, least {min(found):.2f}x.")
+    tables.show(headings, (entry.cells(targets, rounds) for entry in entries), 2)
+    if rates := [x.ceiling for x in entries if x.ceiling]:
+        print(f"Ceiling: {statistics.median(rates) / per_unit:.0f} {unit}.")
+    for pair in [(target, peer) for target in targets for peer in peers]:
+        if found := [x.ratios[pair] for x in entries if pair in x.ratios]:
+            mean = f"geometric mean {statistics.geometric_mean(found):.2f}x"
+            print(f"{' against '.join(pair)}: {mean}, least {min(found):.2f}x.")
+
+
+def _show_failures(entries):
+    places = {}
+    for entry in entries:
+        for name, text in entry.failures.items():
+            places.setdefault((name, text), []).append(" ".join(entry.row))
+    for (name, text), rows in places.items():
+        print(f"{name} failed in {', '.join(rows)}: {text}")
+
+
+def _prepare(entries, targets, workers):
+    started, idle = time.monotonic(), queue.Queue()
+    for worker in workers:
+        idle.put(worker)
+    if len(workers) == 1:  # on this thread, where a profiler looks
+        for entry in entries:
+            entry.prepare(targets, idle)
+    else:
+        with ThreadPoolExecutor(len(workers)) as pool:
+            list(pool.map(lambda entry: entry.prepare(targets, idle), entries))
+    print(f"Compiled and checked in {time.monotonic() - started:.0f} s.", flush=True)
+
+
+def _own_targets():
+    name = cards("nvidia")[0].target.name
+    exact = f"{cards('nvidia')[0].chip.architecture}a"
+    return [name, exact] if exact in GPUS else [name]
 
 
 def add_flags(parser):
     add_names(parser, "sets", SETS)
-    add_names(parser, "--only", [name for each in SETS.values() for name in each])
-    add_names(parser, "--types", TYPES)
-    add_names(parser, "--peers", PEERS)
+    add_names(parser, "--only", {name: 0 for each in SETS.values() for name in each})
+    add_names(parser, "--types", ["f16", "bf16"])
+    add_names(parser, "--targets", [x.name for x in GPUS.values() if x.vendor == "nvidia"])
+    parser.set_defaults(targets=None)  # the card's own: on an H100, sm_90 and sm_90a
+    add_names(parser, "--peers", ["flash", "cudnn", "flex", "torch", "none"])
     add_count(parser, "--rounds", 7)
+    add_count(parser, "--workers", usable_cores())
+    add_count(parser, "--patience", 120)  # seconds, for one compile or one row's timing
+    parser.add_argument("--here", action="store_true", help="use no workers, as for a profiler")
     parser.add_argument("--find-card", action="store_true", help="only name the card")
 
 
@@ -155,6 +165,29 @@ def run(flags):
     if not (torch.version.cuda and torch.cuda.is_available()):
         lack = "finds no NVIDIA card or driver" if torch.version.cuda else "was built without CUDA"
         sys.exit(f"Nothing can be run on a GPU here: torch {torch.__version__} {lack}.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for name in [] if flags.find_card else flags.sets:
-        run_set(name, flags)
+    card, targets = cards("nvidia")[0], flags.targets or _own_targets()
+    print(f"{card}, torch {torch.__version__}, targets {' / '.join(targets)}", flush=True)
+    if flags.find_card:
+        return
+    entries = [
+        _Entry(Row(name, workload, kind), [x for x in PEERS[name] if x in flags.peers])
+        for name in flags.sets
+        for kind in flags.types[: 1 if name == "calls" else None]
+        for workload in SETS[name]
+        if workload in flags.only
+    ]
+    if not entries:
+        flags.error("those sets have none of those workloads")
+    for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")  # each worker has one core
+    count = max(min(flags.workers, len(entries), card.free_bytes() // _WORKER_BYTES), 1)
+    workers = [Here()] if flags.here else [Worker(flags.patience) for _ in range(count)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(_show_failures, entries)
+        for worker in workers:
+            stack.callback(worker.stop)
+        _prepare(entries, targets, workers)
+        for name in dict.fromkeys(entry.row.set for entry in entries):
+            _show(name, [x for x in entries if x.row.set == name], targets, flags.rounds)
+    if failed := sum(not entry.failures.keys().isdisjoint(targets) for entry in entries):
+        sys.exit(f"attnc failed in {failed} of {len(entries)} rows.")
