@@ -77,7 +77,7 @@ def do(steps, trip):
                 (bare | {"publish": team_ops.publish})[step]()
 
 
-def run(fetch, compute, opening=OPEN, registers=240, target="sm_90a", x=None):
+def run(fetch, compute, opening=OPEN, registers=255, target="sm_90a", x=None):
     def team(steps):
         return Team(128, registers), lambda: ops.loop(0, 2, 1, [], lambda n, _: do(steps, n) or [])
 
@@ -144,7 +144,7 @@ def test_a_fault_in_the_order_is_named(fetch, compute, message):
         ({"opening": "open, barrier"}, "no publish since it was opened"),
         ({"opening": "open, publish"}, "no barrier since it was opened"),
         ({"opening": "open, " + OPEN}, "which is open"),
-        ({"registers": 250}, r"cannot have \[250, 250\] registers"),
+        ({"registers": 264}, r"cannot have \[264, 264\] registers"),
         ({"target": "sm_90"}, "sm_90 has no teams"),
         ({"x": np.ones((ROWS, 65), np.float16)[:, :64]}, "boxes cannot be copied"),
     ],

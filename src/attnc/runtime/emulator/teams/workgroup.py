@@ -40,10 +40,10 @@ def _check_teams(run: Run, teams: Sequence[Team]) -> None:
         raise Violation(f"{target.name} has no teams")
     if sum(sizes) != threads or any(size % SQUAD_THREADS for size in sizes):
         raise Violation(f"teams of {sizes} threads are not whole squads that make up {threads}")
-    # They share out what the threads started with. A team that asks for more waits for ever.
-    given = min(target.workgroup_registers // threads // 8 * 8, _REGISTER_COUNTS[-1]) * threads
-    counts = [team.registers for team in teams]
-    if np.dot(sizes, counts) > given or any(count not in _REGISTER_COUNTS for count in counts):
+    share, counts = target.workgroup_registers // threads // 8 * 8, [x.registers for x in teams]
+    # Teams trade registers unless each thread has its fill. One that asks too many waits for ever.
+    allowed = _REGISTER_COUNTS if share < target.registers else range(target.registers + 1)
+    if np.dot(sizes, counts) > share * threads or any(count not in allowed for count in counts):
         raise Violation(f"teams of {sizes} threads cannot have {counts} registers each")
 
 
