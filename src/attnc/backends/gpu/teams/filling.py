@@ -7,9 +7,10 @@ from attnc.backends.gpu.lower import tensors
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
 from attnc.backends.gpu.teams.rings import PIECE, Ring, Slot
 from attnc.ir import gpu_ops, ops, team_ops
+from attnc.ir.counts import round_up
 from attnc.ir.dtypes import I32
 from attnc.ir.nodes import Box, Value
-from attnc.ir.team_ops import PANEL_COLUMNS, PANEL_ROW_BYTES, SQUAD_THREADS
+from attnc.ir.team_ops import PANEL_COLUMNS, PANEL_ROW_BYTES, SQUAD_THREADS, STEP_DEPTH
 
 _PIECES_IN_ROW = PANEL_COLUMNS // PIECE
 _ROWS_AT_ONCE = SQUAD_THREADS // _PIECES_IN_ROW
@@ -29,6 +30,9 @@ def fill(here: Elements, ring: Ring, slot: Slot, leads: Value) -> None:
     if ring.is_turned:  # the rows past the extent are summed too, so they must be zeros
         extent = ops.const(here.extent(ring.rows), I32)
         suits &= extent.eq(ring.height) | (corner[box.row_dim] + extent).eq(rows)
+    elif ring.columns.extent is not None:  # and so are the columns
+        extent = ops.const(here.extent(ring.columns), I32)
+        suits &= extent.eq(round_up(ring.columns.size, STEP_DEPTH))
     ops.when(
         suits,
         lambda: _by_boxes(here, ring, box, slot, corner, leads),

@@ -11,9 +11,10 @@ from attnc.backends.gpu.lower.uses import Uses, captured
 from attnc.backends.gpu.teams.ledger import Ledger
 from attnc.backends.gpu.teams.rings import Ring, Slot, can_be_fetched, sides
 from attnc.ir import ops
+from attnc.ir.counts import round_up
 from attnc.ir.dtypes import I32
 from attnc.ir.nodes import Block, Op, Value
-from attnc.ir.team_ops import SQUAD_ROWS, SQUAD_THREADS, Team
+from attnc.ir.team_ops import SQUAD_ROWS, SQUAD_THREADS, STEP_DEPTH, Team
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def suits_teams(body: Block) -> bool:
         op.name == "reduce" and op.attrs["over"] in uses.major for op in body.walk()
     )
     steered = any(op.name == "reduce" and not op.results[0].axes for op in body.walk())
-    can_come = all(x in uses.tied or can_be_fetched(x) for x in operands)
+    fetched = [x for x in operands if x not in uses.tied]
+    # A product cannot turn its left operand.
+    can_come = all(can_be_fetched(x) and sides(x)[1] not in uses.major for x in fetched)
     return bool(operands) and can_come and not (across_squads or steered)
 
 
@@ -59,7 +62,7 @@ class Supply:
             for tile in (x for x in contract.operands if x not in uses.tied):
                 holder = next((loop for loop in around if tile in captured(loop)), None)
                 is_resident = any(axis in layout.major for axis in tile.axes)
-                room = layout.spread(sides(tile)[0]).room
+                room = round_up(layout.spread(sides(tile)[0]).room, STEP_DEPTH)
                 height = teamwork.squads * SQUAD_ROWS if is_resident else room
                 slots = teamwork.held_slots if holder else teamwork.slots
                 self.rings[tile] = Ring(shelves, tile, over, height, slots)
