@@ -164,7 +164,7 @@ def test_compile_with_irees_flags_then_explain_and_emulate(cli):
     limit = "--iree-llvmgpu-shared-memory-limit=16384"
     assert cli("compile", CONFIGURED, *flags, limit, "-o", "saved").status == 0
     (report,) = json.loads(cli("explain", "saved", "--json").out)
-    (described,) = hsaco.metadata(Path("saved/kernel.hsaco").read_bytes())["amdhsa.kernels"]
+    described, *_ = hsaco.metadata(Path("saved/kernel.hsaco").read_bytes())["amdhsa.kernels"]
     assert (report["target"], report["memory_limit_bytes"]) == ("gfx1100", 16_384)
     assert report["memory_bytes"] == described[".group_segment_fixed_size"] <= 16_384
     assert (report["registers"], report["spills"]) == (described[".vgpr_count"], 0)
@@ -175,7 +175,8 @@ def test_compile_with_irees_flags_then_explain_and_emulate(cli):
 def test_the_page_shows_what_a_gpu_is_short_of(cli):
     (report,) = json.loads(cli("explain", CONFIGURED, "--target=gfx942", "--json").out)
     page = " ".join(cli("explain", CONFIGURED, "--target=gfx942").out.split())
-    assert "subgroups 4x1x1 the file" in page and "attend 256" in page
+    assert "subgroups 4x1x1 the file" in page
+    assert f"attend {report['launches'][0]['workgroups']:,} 256" in page
     assert f"Shared memory: {report['memory_bytes']:,} of 65,536 bytes per workgroup" in page
     assert f"Registers: {report['registers']} per thread, 0 spilled" in page
     assert "Registers: unknown" in cli("explain", SHAPE, "--target=vulkan").out

@@ -3,22 +3,21 @@
 An item is one tile of rows, one tile of value_dim, and one part of the keys. If a batch entry
 has several parts, each leaves its state in a workspace, and a second kernel merges them in
 order. On a CPU the parts depend on that entry's own lengths alone, so its bits depend on nothing
-else. A GPU makes fewer of them when the batch is large.
+else. The fused pass on an AMD or NVIDIA card is cut otherwise, in `card_forward.py`.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from attnc.algorithm import softmax
 from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
+from attnc.algorithm.finishing import finish
 from attnc.algorithm.mask_ranges import Survey, is_worth_a_survey
 from attnc.algorithm.scores import Run, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.sweep import sweep
-from attnc.algorithm.tile_classes import Classes, Classifier
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building
 from attnc.ir.nodes import Axis, Program, Tensor, Value
@@ -31,7 +30,7 @@ _ITEMS_PER_THREAD = 4
 def forward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
         work = Forward(builder, op, tiling)
-        work.add_kernels("attend", lambda x: sweep(*x.tile, x.tiling, x.first, x.last, x.classes))
+        work.add_kernels("attend", lambda x: sweep(*x.tile, x.tiling, x.first, x.last))
         return builder.finish("tile")
 
 
@@ -48,7 +47,6 @@ class Part(NamedTuple):
     tile: Tile
     first: Value
     last: Value
-    classes: Classes | None
     tiling: Tiling
 
 
@@ -62,11 +60,7 @@ class Forward:
     def __init__(self, builder: Builder, op: AttentionOp, tiling: Tiling) -> None:
         self._builder, self._op, self._tiling = builder, op, tiling
         self.problem = problem = Problem(builder, op, tiling)
-        self._survey, self._classifier = None, None
-        if tiling.steers_by_scalars and (op.mask or op.mask_mod):
-            self._classifier = Classifier(builder, problem, tiling)
-        elif is_worth_a_survey(op):
-            self._survey = Survey(builder, problem, tiling.key_tile)
+        self._survey = Survey(builder, problem, tiling.key_tile) if is_worth_a_survey(op) else None
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
         self.column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
         self.tile_rows = self._balanced_rows(rows, entries * self.column_tiles).named("tile_rows")
@@ -168,12 +162,9 @@ class Forward:
         length = ops.round_up(even, tiling.key_tile)
         return _Parts(first, length, ops.maximum(ops.ceil_div(last - first, length), 1))
 
-    def _key_range(self, tile: Tile) -> tuple[Value, Value, Classes | None]:
-        entry, rows, _ = tile
-        keys = entry.key_range(rows.start, ops.extent_of(rows.axis))
-        if self._classifier:
-            return self._classifier.look_up(entry, rows.start // self._tiling.query_tile, *keys)
-        return *(self._survey.narrow(entry, rows, *keys) if self._survey else keys), None
+    def _key_range(self, tile: Tile) -> tuple[Value, Value]:
+        keys = tile.entry.key_range(tile.rows.start, ops.extent_of(tile.rows.axis))
+        return self._survey.narrow(tile.entry, tile.rows, *keys) if self._survey else keys
 
     def with_part(self, item: Value, body: Callable[[Part], None]) -> None:
         """Items count through tiles of rows, then tiles of value_dim, then parts of the keys."""
@@ -187,9 +178,9 @@ class Forward:
             start = parts.first + number * parts.length
 
             def run() -> None:
-                first, last, classes = self._key_range(tile)
+                first, last = self._key_range(tile)
                 first, last = ops.maximum(first, start), ops.minimum(last, start + parts.length)
-                body(Part(item, tile, first, last, classes, tiling))
+                body(Part(item, tile, first, last, tiling))
 
             ops.when(number < parts.number, run)
 
@@ -232,36 +223,4 @@ class Forward:
             ops.store(tensor, indices, value)
 
     def _finish(self, tile: Tile, state: Softmax) -> None:
-        (entry, rows, columns), op, sinks = tile, self._op, self.problem.tensors["sinks"]
-
-        def with_sink() -> Softmax:
-            logit = ops.load(sinks, [self.problem.flat(op.names.head, {**entry.at, **rows.at})])
-            return softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
-
-        final = Softmax(*ops.branch(ops.present(sinks), with_sink, lambda: state))
-        if op.running:
-            self._hand_on(tile, final)
-            return
-        result, lse = softmax.finish(final, self.problem.factor("v_scale"))
-        entry.store("out", {**rows.at, **columns.at}, result)
-        if op.lse:
-            ops.when(columns.start.eq(0), lambda: entry.store("lse", rows.at, lse))
-
-    def _hand_on(self, tile: Tile, state: Softmax) -> None:
-        """Merge with the caller's state, whose peak is in units of log 2, and store all of it."""
-        entry, rows, columns = tile
-        at = {**rows.at, **columns.at}
-        old_max, total, weighted = (
-            entry.load(name, at).to(self._op.sum_type) for name in ("old_max", "old_sum", "old_out")
-        )
-        old = Softmax(old_max * math.log(2), total, weighted)
-        new = softmax.merge(state, old)
-        entry.store("out", at, new.weighted)
-
-        def store_rows() -> None:
-            entry.store(
-                "max", at, ops.where(new.peak.eq(old.peak), old_max, new.peak / math.log(2))
-            )
-            entry.store("sum", at, new.total)
-
-        ops.when(columns.start.eq(0), store_rows)
+        finish(tile.entry, tile.rows.at, tile.columns, state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from attnc.algorithm.backward.program import backward
+from attnc.algorithm.card_forward import card_forward
 from attnc.algorithm.forward import forward
 from attnc.algorithm.unfused import unfused
 from attnc.ir.nodes import Program
@@ -13,4 +14,6 @@ from attnc.op.schedule import Tiling
 def program_of(op: AttentionOp, tiling: Tiling) -> Program:
     if op.backward:
         return backward(op, tiling)
-    return forward(op, tiling) if tiling.fused else unfused(op, tiling)
+    if not tiling.fused:
+        return unfused(op, tiling)
+    return card_forward(op, tiling) if tiling.card else forward(op, tiling)

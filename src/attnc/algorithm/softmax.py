@@ -134,6 +134,17 @@ def _quickly(scores: Value, peak: Value, unit: Value) -> Value:
     return exp2(stretched(scores, rate, -shift * rate))
 
 
+def out_of_units(state: Softmax, unit: Value, weight_type: DType) -> Softmax:
+    """The last step after `absorb` with a `unit`.
+
+    The highest weight met V rounded to `weight_type`, but was added to the total as it was. The
+    total makes up for that, so a row in which one key outweighs all others gives that key's V.
+    """
+    highest = _quickly(_shift(state.peak), state.peak, unit)
+    amends = highest.to(weight_type).to(highest.dtype) / highest
+    return Softmax(state.peak * unit, state.total * amends, state.weighted)
+
+
 def times(x: Value, factor: float) -> Value:
     return x if factor == 1 else x * factor
 

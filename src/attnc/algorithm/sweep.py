@@ -61,9 +61,10 @@ def sweep(
     scorer.prepare(first)
     nothing = functools.partial(softmax.empty, rows.axis, columns.axis, op.sum_type)
     visit = _skipping(scorer, first, last, absorb, classes)
-    peak, total, weighted = in_blocks(tiling, first, last, nothing, visit, merge)
-    peak = peak if scorer.unit is None else peak * scorer.unit
-    return Softmax(peak, total, softmax.times(weighted, 1 / tiling.lift))
+    state = Softmax(*in_blocks(tiling, first, last, nothing, visit, merge))
+    if scorer.unit is not None:
+        state = softmax.out_of_units(state, scorer.unit, scorer.factor_type)
+    return state._replace(weighted=softmax.times(state.weighted, 1 / tiling.lift))
 
 
 def over_visible(
@@ -79,12 +80,13 @@ def _skipping(
     scorer: Scorer, first: Value, last: Value, absorb: Absorb, classes: Classes | None = None
 ) -> Visit:
     op, tiling, owned = scorer.entry.problem.op, scorer.tiling, scorer.owned.axis
+    is_on_grid = tiling.card and not (op.band or op.backward)  # parts and cells are whole tiles
 
     def visit(tile_start: Value, carried: Carried) -> Carried:
         def take(start: Value, stop: Value, mixed: Value, reach: Reach | None = None) -> Carried:
             return absorb(carried, scorer.streamed(start, stop, reach), mixed)
 
-        start = ops.maximum(tile_start, scorer.first_term(first))
+        start = tile_start if is_on_grid else ops.maximum(tile_start, scorer.first_term(first))
         stop = ops.minimum(tile_start + tiling.key_tile, last)
         if not op.hides_keys:
             return take(start, stop, ops.const(False, BOOL))
@@ -134,8 +136,9 @@ def in_blocks(
 
     The loop carries the blocks so far and the open one, so a short sweep merges nothing.
     """
-    # Many parts do the work of blocks.
-    if tiling.block_tiles is None or tiling.key_splits >= tiling.block_tiles:
+    # Many parts do the work of blocks, if they are sure to be made.
+    parts = 1 if tiling.fills_card else tiling.key_splits
+    if tiling.block_tiles is None or parts >= tiling.block_tiles:
         return on_grid(first, last, tiling.key_tile, nothing(), visit)
     block_keys = tiling.block_tiles * tiling.key_tile
 

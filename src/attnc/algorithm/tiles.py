@@ -15,8 +15,12 @@ from attnc.algorithm.addressing import Entry, Problem, unravel
 from attnc.algorithm.clamping import PACKED, first_tile
 from attnc.ir import ops
 from attnc.ir.nodes import Value
+from attnc.op.schedule import Card
 
 _SEQUENCE = "b"
+# Of the second-level cache. Each half of an H100's keeps its own copy, and Q and the results pass
+# through it too. Not yet measured.
+_CACHE_SHARE = 1 / 3
 
 
 class Tiles:
@@ -47,6 +51,28 @@ class Tiles:
         at[_SEQUENCE] = problem.clamped.sequence_of(self._side, number)
         entry = Entry.placed(problem, at)
         return entry, number - self._first(entry)
+
+    def in_turn(self, index: Value, card: Card | None) -> tuple[Entry, Value]:
+        """As `locate`, for the tile that is worked on at `index`.
+
+        Under a causal rule late rows and early keys have the most work, so they go first. On a
+        card that holds across lines, but only for as many as keep what they stream in its cache.
+        """
+        problem, op = self._problem, self._problem.op
+        # Counted from the end, the one group that is not full comes first, where it does no harm.
+        index = self.count - 1 - index
+        if card and op.hides_by_row and (op.regime == "many" or op.backward):
+            width_bytes = op.head_dim * op.k.dtype.size_bytes + op.value_dim * op.v.dtype.size_bytes
+            room = ops.const(int(card.cache_bytes * _CACHE_SHARE) // max(width_bytes, 1))
+            streamed = problem.count(op.roles.key if self._side == "q" else op.roles.query)
+            most = ops.clamp(room // streamed, 1, self.lines)
+            first = index // (most * self.per_line) * most
+            together = ops.minimum(self.lines - first, most)
+            number, line = unravel(index - first * self.per_line, [together])
+            line += first
+        else:
+            line, number = unravel(index, [self.per_line])
+        return self.locate(line, number if self._side == "q" else self.per_line - 1 - number)
 
     @property
     def slots(self) -> Value:

@@ -54,6 +54,7 @@ class Description:
     advice: Advice | None = None
     notes: tuple[str, ...] = ()
     like: type = np.ndarray  # the class of the arrays that it was described with
+    mask_strides_bytes: tuple[int, ...] | None = None  # they tell which entries share the mask
 
     def __repr__(self) -> str:
         operands = (

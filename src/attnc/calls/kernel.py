@@ -21,6 +21,7 @@ from attnc.calls.bind import views_of
 from attnc.calls.call import Call
 from attnc.calls.description import Description, Inputs
 from attnc.calls.headroom import check_scores_fit
+from attnc.calls.launches import launches
 from attnc.calls.mods.tracing import Mods, trace_mods
 from attnc.calls.options import checked_schedule, flag
 from attnc.calls.plan import Plan, plan_on
@@ -41,7 +42,10 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     call = prepare(views, given, mods)
     op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
     kept = given._replace(mask=None, out=None)
-    return Description(op, call.sizes, kept, captured=mods, like=type(q))
+    strides = call.tensors["mask"].strides_bytes if op.mask else None
+    return Description(
+        op, call.sizes, kept, captured=mods, like=type(q), mask_strides_bytes=strides
+    )
 
 
 def checked_path(path: object) -> Path:
@@ -139,6 +143,9 @@ class Kernel:
     def report(self) -> dict[str, Any]:
         """The schedule, the buffers and the notes, as `attnc explain --json` prints them."""
         described, report = self._description, copy.deepcopy(self._compiled.report)
+        report.pop("resident", None)
+        if self._compiled.plan and "launches" not in report:
+            report["launches"] = launches(described, self._compiled)
         return {
             "name": described.name,
             "axes": {role: list(axes) for role, axes in described.op.roles._asdict().items()},
@@ -190,7 +197,7 @@ class Kernel:
         from attnc.calls.saved.folder import files_of
 
         request = self._request and (schedule_to_json(self._request.schedule), self._request[2])
-        files = files_of(self._description.retraced(), self._compiled)
+        files = files_of(self._description.retraced(), self._with_launches(self._compiled))
         return _restore_kernel, (files, request, self._emulates)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -209,7 +216,13 @@ class Kernel:
                 compiled if compiled.lower else compiled_op(self._description.op, *self._request)
             )
             compiled = compiled_as(symbol, lowered)
-        return files_of(self._description, compiled)
+        return files_of(self._description, self._with_launches(compiled))
+
+    def _with_launches(self, compiled: Compiled) -> Compiled:
+        """They hang on the strides of the described mask, which are not saved."""
+        if not compiled.plan:
+            return compiled
+        return replace(compiled, report=compiled.report | {"launches": self.report["launches"]})
 
     def _untuned(self, schedule: Schedule) -> Kernel:
         """Its op with this schedule, whatever the store holds."""

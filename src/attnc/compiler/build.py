@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnc.algorithm.merge import join
+from attnc.algorithm.programs import program_of
 from attnc.backends.pipeline import Lowering
 from attnc.backends.targets import Target
-from attnc.compiler import search
+from attnc.backends.targets.gpu import Gpu
+from attnc.compiler import occupancy, search
 from attnc.errors import InputError
 from attnc.ir.dtypes import DType
 from attnc.op.attention_op import AttentionOp
-from attnc.op.schedule import Schedule, schedule_to_json
+from attnc.op.schedule import Schedule, Tiling, schedule_to_json
 
 
 class Built(NamedTuple):
@@ -49,6 +51,7 @@ class Built(NamedTuple):
 
 def attention(target: Target, op: AttentionOp, schedule: Schedule, limit_bytes: int) -> Built:
     tiling, lowering, notes = search.search(op, schedule, target, limit_bytes)
+    lowering = _cut_for_what_fits(op, tiling, lowering)
     choices = {
         "schedule": schedule_to_json(tiling.schedule),
         "tuned": False,
@@ -57,7 +60,21 @@ def attention(target: Target, op: AttentionOp, schedule: Schedule, limit_bytes: 
         "matrix_instruction": search.model_of(target).instruction(lowering),
         "notes": notes,
     }
+    if isinstance(target, Gpu) and target.size:
+        choices["resident"] = occupancy.of_kernels(lowering)
     return Built(lowering, choices)
+
+
+def _cut_for_what_fits(op: AttentionOp, tiling: Tiling, lowering: Lowering) -> Lowering:
+    """Keys were split for an estimate of how many workgroups fit a unit. Now that is known."""
+    if not (tiling.card and tiling.fills_card):
+        return lowering
+    resident = occupancy.of_kernels(lowering)["attend"]
+    if not resident or resident == tiling.card.resident:
+        return lowering
+    card = tiling.card._replace(resident=resident)
+    again = replace(lowering, tile=program_of(op, replace(tiling, card=card)))
+    return again if again.spills == lowering.spills else lowering
 
 
 def merge(target: Target, dtype: DType, sum_type: DType) -> Built:

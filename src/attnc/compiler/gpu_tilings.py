@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from attnc.backends.gpu.lower.layout import Grid
@@ -12,11 +13,12 @@ from attnc.backends.targets.gpu import Gpu
 from attnc.backends.targets.matrix import choose, common_type
 from attnc.compiler.gpu_costs import Estimate
 from attnc.compiler.model import Candidate
+from attnc.compiler.occupancy import resident
 from attnc.errors import ScheduleError
 from attnc.ir.counts import log2, round_up
 from attnc.ir.dtypes import F16, F32, DType
 from attnc.op.attention_op import FEW_ROWS, GROUP, AttentionOp
-from attnc.op.schedule import Schedule, Tiling
+from attnc.op.schedule import Card, Schedule, Tiling
 
 _MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
 _MOST_SPLIT_ITEMS = 2**14  # they fill any card many times over, and each has a slot in a workspace
@@ -40,6 +42,46 @@ def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candida
     return sorted(_candidates(op, schedule, target), key=rank)
 
 
+def tiling_of(
+    op: AttentionOp,
+    schedule: Schedule,
+    target: Gpu,
+    sizes: tuple[int, int, int, int],
+    subgroups: tuple[int, int, int],
+    factor_type: DType | None,
+) -> Tiling:
+    """`factor_type` is that of a matrix instruction, if any. A card's unit holds one workgroup."""
+    size, is_many = target.size if schedule.fused is not False else None, _few_rows(op) is None
+    may_split = not op.backward and bool(size or not is_many)
+    splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if may_split else 1)
+    may_join = splits > 1 and not schedule.key_splits and not target.has_watchdog
+    listed = ("q", "kv") if op.backward else ("q",) if is_many else ()
+    return Tiling(
+        *sizes,
+        key_splits=splits,
+        shortest_split=1 if schedule.key_splits else _SHORTEST_SPLIT,
+        most_items=_MOST_SPLIT_ITEMS if may_join and not size else None,
+        card=size and Card(size.units, 1, size.cache_bytes),
+        fills_card=may_join and bool(size),
+        lists_tiles=listed if size else (),
+        rows_across_lanes=True,
+        subgroups=subgroups,
+        trims=False,
+        guards_values=False,
+        lift=_LIFT if factor_type is F16 and target.flushes_factors else 1,
+        block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
+        masks_first=True,  # a reduction is costly
+        folds_scale=bool(factor_type) and op.q.dtype is not F32,
+        contracts_rows=False,  # a matrix instruction has no such form
+        accumulates_d_q=False,  # that makes too few items to fill a card
+        lists_sequences=False,  # several launches would each leave a card part idle
+        steers_by_scalars=bool(size) and is_many and not op.backward,
+        stores_along_keys=True,  # a lane holds a run of keys
+        factor_type=factor_type,
+        fused=schedule.fused is not False,
+    )
+
+
 def _factor_type(op: AttentionOp, target: Gpu) -> DType | None:
     """That of Q, K and V. `d_out` is rounded to it, as the weights are."""
     dtype = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
@@ -57,9 +99,6 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
     widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles
     heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
     values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
-    splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if few else 1)
-    may_join = splits > 1 and not schedule.key_splits and not target.has_watchdog
-    on_card = target.size is not None and schedule.fused is not False
     is_forced = bool(schedule.query_tile or schedule.value_tile or schedule.subgroups)
     for subgroups, rows in itertools.product(
         _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
@@ -74,29 +113,18 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
             estimate = Estimate(op, grid, (down, across), matrix, sizes, few)
             if estimate.is_hopeless and not is_forced:
                 continue
-            yield from estimate.candidates(
-                Tiling(
-                    *sizes,
-                    key_splits=splits,
-                    shortest_split=1 if schedule.key_splits else _SHORTEST_SPLIT,
-                    most_items=_MOST_SPLIT_ITEMS if may_join else None,
-                    rows_across_lanes=True,
-                    subgroups=subgroups,
-                    trims=False,
-                    guards_values=False,
-                    lift=_LIFT if factor_type is F16 and target.flushes_factors else 1,
-                    block_tiles=_BLOCK_TILES if op.q.dtype is F32 else None,
-                    masks_first=True,  # a reduction is costly
-                    folds_scale=bool(matrix) and op.q.dtype is not F32,
-                    contracts_rows=False,  # a matrix instruction has no such form
-                    accumulates_d_q=False,  # that makes too few items to fill a card
-                    lists_sequences=False,  # several launches would each leave a card part idle
-                    steers_by_scalars=on_card and few is None and not op.backward,
-                    stores_along_keys=True,  # a lane holds a run of keys
-                    factor_type=factor_type,
-                    fused=schedule.fused is not False,
-                )
-            )
+            tiling = tiling_of(op, schedule, target, sizes, subgroups, factor_type)
+            yield from (_with_room(x, target, grid.threads) for x in estimate.candidates(tiling))
+
+
+def _with_room(candidate: Candidate, target: Gpu, threads: int) -> Candidate:
+    """Its tiling learns how many workgroups are likely to fit a unit."""
+    if not (card := candidate.tiling.card):
+        return candidate
+    registers = min(candidate.registers, candidate.most_registers)
+    count = resident(target, threads, candidate.memory_bytes, registers)
+    tiling = replace(candidate.tiling, card=card._replace(resident=max(1, count)))
+    return candidate._replace(tiling=tiling)
 
 
 def _few_rows(op: AttentionOp) -> int | None:

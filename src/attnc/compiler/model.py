@@ -68,7 +68,8 @@ def is_complete(schedule: Schedule) -> bool:
 
 def notes_on_sizes(op: AttentionOp, schedule: Schedule, tiling: Tiling) -> Iterator[str]:
     if tiling.shortest_split > 1 and tiling.key_splits > 1:
-        yield f"Keys are split into parts of at least {tiling.shortest_split:,}."
+        when = ", if rows are too few to fill the card" if tiling.fills_card else ""
+        yield f"Keys are split into parts of at least {tiling.shortest_split:,}{when}."
     for name, size in (("head_tile", op.head_dim), ("value_tile", op.value_dim)):
         if (getattr(schedule, name) or 0) > max(size, 1):
             yield f"{name}={getattr(schedule, name)} is more than the whole axis, which has {size}."

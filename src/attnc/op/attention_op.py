@@ -175,6 +175,12 @@ class AttentionOp:
     def hides_keys(self) -> bool:
         return bool(self.band or self.mask or self.mask_mod)
 
+    @property
+    def hides_by_row(self) -> bool:
+        """Whether some rows of a batch entry may see more keys than others."""
+        has_rows = bool(self.mask and self.names.query in self.mask.axes)
+        return bool(self.band or self.mask_mod or has_rows)
+
     def _check_maps(self) -> None:
         roles = self.roles
         for name, operand in self.operands.items():

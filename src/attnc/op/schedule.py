@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -36,20 +36,20 @@ class Schedule:
     fused: bool | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is None or (field.name == "fused" and isinstance(value, bool)):
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value is None or (each.name == "fused" and isinstance(value, bool)):
                 continue
-            if field.name == "fused":
+            if each.name == "fused":
                 raise ScheduleError(f"fused is {value!r}; give True, False or None.")
-            if field.name == "subgroups" and isinstance(value, tuple | list) and len(value) == 3:
-                value = tuple(_count(field.name, part) for part in value)
+            if each.name == "subgroups" and isinstance(value, tuple | list) and len(value) == 3:
+                value = tuple(_count(each.name, part) for part in value)
             else:
-                value = _count(field.name, value)
-            object.__setattr__(self, field.name, value)
+                value = _count(each.name, value)
+            object.__setattr__(self, each.name, value)
 
     def __str__(self) -> str:
-        given = ((field.name, getattr(self, field.name)) for field in fields(self))
+        given = ((each.name, getattr(self, each.name)) for each in fields(self))
         return ", ".join(f"{name}={value}" for name, value in given if value is not None)
 
 
@@ -77,6 +77,14 @@ def _count(name: str, value: object) -> int:
     if isinstance(value, bool) or not 1 <= count <= _LARGEST:
         raise ScheduleError(f"{name} is {value!r}; give a whole number from 1 to {_LARGEST:,}.")
     return count
+
+
+class Card(NamedTuple):
+    """What a launch is cut and ordered for."""
+
+    units: int
+    resident: int  # workgroups of the sweep that fit one unit
+    cache_bytes: int
 
 
 @dataclass(frozen=True)
@@ -108,6 +116,8 @@ class Tiling:
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
+    card: Card | None = field(default=None, compare=False)  # it follows from the other choices
+    fills_card: bool = False  # no more parts of the keys are made than that takes
     # Of "q" and "kv", the packed sides whose tiles a first kernel lists, if starts are unchecked.
     lists_tiles: tuple[str, ...] = ()
     # The sweep reduces no tile to decide on its bounds and branches, so any thread can follow it.

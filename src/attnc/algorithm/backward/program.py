@@ -23,7 +23,7 @@ from attnc.algorithm.backward.retrace import Retracer, may_hide
 from attnc.algorithm.backward.row_terms import RowTerms, with_owned
 from attnc.algorithm.backward.sums import RECIPES, Sums, reach
 from attnc.algorithm.scores import Run
-from attnc.ir import ops
+from attnc.algorithm.tiles import Tiles
 from attnc.ir.builder import Builder, building
 from attnc.ir.nodes import Program, Value
 from attnc.op.attention_op import AttentionOp
@@ -58,11 +58,9 @@ def _add_sweep(
 ) -> None:
     """A kernel for the gradients `names`, all of one side."""
     op, owns_rows = problem.op, names[0] == "d_q"
-    tiles = ops.ceil_div(
-        problem.count(op.roles.query if owns_rows else op.roles.key), tiling.query_tile
-    )
+    tiles = Tiles(problem, "q" if owns_rows else "kv", tiling.query_tile)
     pieces = max(1, -(-getattr(op, RECIPES[names[0]][0]) // tiling.value_tile))
-    items = problem.count(op.roles.batch) * tiles * pieces
+    items = tiles.count * pieces
     is_unguarded = owns_rows and may_hide(op) and not tiling.guards_values
     mending = Mending(builder, tiling, terms, items) if is_unguarded else None
 
@@ -73,10 +71,8 @@ def _add_sweep(
             mending.note(item, entry, owned, totals[0])
 
     def run(work: Callable[[Value, Entry, Run, Value], None], item: Value) -> None:
-        batch, tile, piece = unravel(item, [tiles, pieces])
-        entry = Entry(problem, batch)
-        # Under a causal mask late rows and early keys have the most work, so they go first.
-        name, tile = ("row", tiles - 1 - tile) if owns_rows else ("key", tile)
+        index, piece = unravel(item, [pieces])
+        (entry, tile), name = tiles.in_turn(index, tiling.card), "row" if owns_rows else "key"
         with_owned(entry, name, tiling, tile, lambda owned: work(item, entry, owned, piece))
 
     name = "d_" + "".join(name.removeprefix("d_") for name in names)

@@ -20,6 +20,7 @@ from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.scores import Run, Scorer, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
 from attnc.algorithm.sweep import Carried, over_visible
+from attnc.algorithm.tiles import Tiles
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import BOOL
@@ -80,14 +81,13 @@ class RowTerms:
             builder.declare(Tensor(name, self._op.sum_type, 1, 0, True, (all_rows(problem),)))
             for name in Terms._fields
         ]
-        tiles = ops.ceil_div(problem.count(self._op.roles.query), tiling.query_tile)
+        tiles = Tiles(problem, "q", tiling.query_tile)
 
         def run(item: Value) -> None:
-            batch, tile = unravel(item, [tiles])
-            entry = Entry(problem, batch)
+            entry, tile = tiles.locate(*unravel(item, [tiles.per_line]))
             with_owned(entry, "row", tiling, tile, lambda rows: self._prepare(entry, rows))
 
-        builder.kernel("prepare", problem.count(self._op.roles.batch) * tiles, run)
+        builder.kernel("prepare", tiles.count, run)
 
     def load(self, entry: Entry, rows: Run) -> Terms:
         number = self._number(entry, rows)

@@ -13,6 +13,7 @@ class CardSize(NamedTuple):
     unit_threads: int
     cache_bytes: int  # of the second level, as one unit sees it
     reserved_bytes: int = 0  # of shared memory, which the driver adds to each workgroup's
+    unit_workgroups: int = 32
 
 
 MI210 = CardSize(104, 65_536, 2048, 8 * _MIB)
@@ -20,8 +21,8 @@ MI300X = CardSize(304, 65_536, 2048, 4 * _MIB)
 MI355X = CardSize(256, 163_840, 2048, 4 * _MIB)
 RX_7900_XTX = CardSize(48, 131_072, 2048, 6 * _MIB)
 RX_9070_XT = CardSize(32, 131_072, 2048, 8 * _MIB)
-T4 = CardSize(40, 65_536, 1024, 4 * _MIB)
+T4 = CardSize(40, 65_536, 1024, 4 * _MIB, 0, 16)
 A100 = CardSize(108, 167_936, 2048, 40 * _MIB, 1024)
-RTX_3090 = CardSize(82, 102_400, 1536, 6 * _MIB, 1024)
-RTX_4090 = CardSize(128, 102_400, 1536, 72 * _MIB, 1024)
+RTX_3090 = CardSize(82, 102_400, 1536, 6 * _MIB, 1024, 16)
+RTX_4090 = CardSize(128, 102_400, 1536, 72 * _MIB, 1024, 24)
 H100 = CardSize(132, 233_472, 2048, 50 * _MIB, 1024)

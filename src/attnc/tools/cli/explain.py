@@ -93,8 +93,17 @@ def _show_launch(report: dict[str, Any], plan: LaunchPlan, target: Target) -> No
         _heading(f"Registers: {report['registers']} per thread, {report['spills']} spilled")
         show(f"  As the assembler reports them. {target.name} has at most {target.registers}.")
     _heading("Kernels, in the order of their launch")
-    rows = ([x.name, x.threads, f"{x.shared_bytes:,}"] for x in plan.kernels)
-    show_table(rows, ["kernel", "threads", "shared bytes"], right=[1, 2])
+    headings = ["kernel", "workgroups", "threads", "shared bytes", "resident"]
+    show_table(_kernels(report, plan), headings, right=range(1, 5))
+    show("  One with no workgroups is for other sizes. Resident ones fit a unit together.")
+
+
+def _kernels(report: dict[str, Any], plan: LaunchPlan) -> Iterator[list[object]]:
+    launches = {x["name"]: x for x in report["launches"]}
+    for name, threads, shared_bytes, *_ in plan.kernels:
+        launch = launches.get(name, {"workgroups": 0, "resident": None})
+        figures = f"{launch['workgroups']:,}", threads, f"{shared_bytes:,}"
+        yield [name, *figures, launch["resident"] or ""]
 
 
 def _heading(text: str) -> None:
