@@ -55,7 +55,7 @@ def test_a_tensor_that_can_have_no_map(address, shape, strides):
 def driver(stand_in_library, monkeypatch):
     """Any program is launched as if it were persistent and copied boxes of K and V. None runs."""
 
-    def loaded(library, compiled, units):
+    def loaded(library, number, compiled, units):
         words = len(compiled.signature.letters)
         plan = replace(compiled.plan, boxes=(BOX, BOX._replace(tensor="v")), persistent=("attend",))
 
@@ -64,7 +64,7 @@ def driver(stand_in_library, monkeypatch):
             driver.seen = numbers, [parameter(words + x, 128) for x in (2, 3)]
 
         driver._run = note
-        return Loaded(library, replace(compiled, plan=plan), units)
+        return Loaded(library, number, replace(compiled, plan=plan), units)
 
     monkeypatch.setattr(cards, "Loaded", loaded)
     with stand_in.installed(stand_in_library, "sm_90") as driver, on_cards(driver):

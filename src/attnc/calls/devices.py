@@ -50,6 +50,8 @@ def resolve(name: object, place: Place | None = None) -> Target:
         target = _module(place.vendor).card_at(place).default_target()
     elif fitted := getattr(_module(vendor_of(target := find_target(name))), "fitted", None):
         target = fitted(target)
+    elif place and vendor_of(target) == place.vendor:
+        target = _module(place.vendor).device_for(target, place).fitted(target)
     return target
 
 

@@ -11,7 +11,7 @@ typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstre
 typedef void *CUcontext, *CUmodule, *CUfunction, *CUstream;
 typedef unsigned long long CUdeviceptr;
 typedef int CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
-    CUtensorMapFloatOOBfill;
+    CUtensorMapFloatOOBfill, CUjit_option;
 typedef uint32_t cuuint32_t;
 typedef uint64_t cuuint64_t;
 typedef void CUtensorMap;
@@ -36,7 +36,11 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) PASS(W(context), device)
 CUresult cuCtxPushCurrent_v2(CUcontext context) PASS(W(context))
 CUresult cuCtxPopCurrent_v2(CUcontext *context) PASS(W(context))
-CUresult cuModuleLoadData(CUmodule *module, const void *image) PASS(W(module), W(image))
+CUresult cuCtxGetCurrent(CUcontext *context) PASS(W(context))
+CUresult cuDriverGetVersion(int *version) PASS(W(version))
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
+                            CUjit_option *options, void **values)
+  PASS(W(module), W(image), count, W(options), W(values))
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name)
   PASS(W(function), W(module), W(name))
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value)
@@ -97,5 +101,6 @@ _Static_assert(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT == 16, "");
 _Static_assert(CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1 && CU_TENSOR_MAP_SWIZZLE_128B == 3, "");
 _Static_assert(CU_TENSOR_MAP_L2_PROMOTION_L2_128B == 2 && sizeof(CUtensorMap) == 128, "");
 _Static_assert(CU_STREAM_CAPTURE_MODE_RELAXED == 2, "");
-_Static_assert(CUDA_ERROR_NO_DEVICE == 100, "");
+_Static_assert(CUDA_ERROR_NO_DEVICE == 100 && CUDA_ERROR_UNSUPPORTED_PTX_VERSION == 222, "");
+_Static_assert(CU_JIT_ERROR_LOG_BUFFER == 5 && CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES == 6, "");
 #endif

@@ -25,8 +25,14 @@ from support.ptx import tensor_maps
 from support.ptx.card import laid_out
 
 FREE_BYTES = 5 << 30
-_INVALID_VALUE, _NO_BINARY_FOR_GPU = 1, 209
-_SHARED_BYTES = {"sm_80": 166_912, "sm_90": 232_448, "sm_100": 232_448}  # otherwise 101,376
+_CONTEXTS = 2**41  # the first card's
+_INVALID_VALUE, _NO_BINARY_FOR_GPU, _INVALID_PTX = 1, 209, 218
+_SHARED_BYTES = {
+    "sm_80": 166_912,
+    "sm_87": 166_912,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+}  # otherwise 101,376
 
 
 class Launch(NamedTuple):
@@ -144,10 +150,13 @@ class Cuda(_Driver):
     """Its kernels are run from their PTX."""
 
     units = 3  # so few that a persistent kernel loops
+    version = 13_000
+    objection = b""  # of its compiler, to any code
 
     def __init__(self, architectures):
         super().__init__(architectures)
         self._contexts, self._modules = [], {}
+        self.torchs_card = None  # whose context is current unless another has been pushed
 
     cuInit, cuDeviceGetCount, cuDeviceGetName = _Driver._start, _Driver._count, _Driver._name
     cuMemAlloc_v2, cuMemFree_v2, cuMemGetInfo_v2 = _Driver._allocate, _Driver._free, _Driver._memory
@@ -157,7 +166,7 @@ class Cuda(_Driver):
 
     @property
     def card(self):
-        return self._handles[self._contexts[-1]]
+        return self._contexts[-1] - _CONTEXTS if self._contexts else self.torchs_card
 
     def is_as_found(self):
         return super().is_as_found() and (
@@ -173,7 +182,13 @@ class Cuda(_Driver):
         _give(value, (facts | {16: self.units})[which], c_int)
 
     def cuDevicePrimaryCtxRetain(self, context, device):
-        self._handle(context, device - 10)
+        _give(context, _CONTEXTS + device - 10)
+
+    def cuCtxGetCurrent(self, context):
+        _give(context, 0 if self.card is None else _CONTEXTS + self.card)
+
+    def cuDriverGetVersion(self, version):
+        _give(version, self.version, c_int)
 
     def cuCtxPushCurrent_v2(self, context):
         self._contexts.append(context)
@@ -181,7 +196,12 @@ class Cuda(_Driver):
     def cuCtxPopCurrent_v2(self, context):
         _give(context, self._contexts.pop())
 
-    def cuModuleLoadData(self, module, image):
+    def cuModuleLoadDataEx(self, module, image, count, options, values):
+        lists = (c_int * count).from_address(options), (c_uint64 * count).from_address(values)
+        if self.objection:
+            given = dict(zip(*lists, strict=True))
+            ctypes.memmove(given[5], self.objection, min(len(self.objection), given[6]))
+            return _INVALID_PTX
         text = ctypes.string_at(image)
         needed, exactly = re.search(rb"\.target sm_(\d+)(a?)", text).groups()
         own = int(self.architectures[self.card][3:])

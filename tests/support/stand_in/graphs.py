@@ -49,7 +49,8 @@ def capturing(mode):
                     old.data.copy_(new)
 
         touched = call[1][0] if function.__name__ == "__setitem__" else result
-        if function is not torch.empty and any(self._card(x) == 0 for x in tree_leaves(touched)):
+        is_work = function not in (torch.empty, torch.empty_strided)
+        if is_work and any(self._card(x) == 0 for x in tree_leaves(touched)):
             graph.nodes.append(again)
         return result
 

@@ -1,13 +1,13 @@
 """Make a torch that was built for the CPU behave as if it had the stand-in driver's cards."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from attnc.runtime.arrays import torch_tensors
 from support.stand_in.driver import Hip
 
 _READS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__")
@@ -77,11 +77,19 @@ class OnCards(TorchFunctionMode):
 def on_cards(driver):
     with pytest.MonkeyPatch.context() as patch, OnCards(driver) as mode:
 
-        def current_stream(card):
-            return SimpleNamespace(cuda_stream=mode.streams.get(card, 0))
+        def empty(shape, strides, dtype):
+            return torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{driver.card}")
 
+        driver.torchs_card = 0
+        patch.setattr(torch_tensors, "_empty_on_card", empty)
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: driver.card, raising=False)
         patch.setattr(torch.version, "hip", "6.4" if isinstance(driver, Hip) else None)
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
-        patch.setattr(torch.cuda, "current_stream", current_stream)
+        patch.setattr(
+            torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda card: mode.streams.get(card, 0),
+            raising=False,
+        )
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         yield mode

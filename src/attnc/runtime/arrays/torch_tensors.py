@@ -23,6 +23,7 @@ _native = torch._C
 _unwrap_if_dead = _native._functorch.unwrap_if_dead
 # What torch's own compiled code allocates with. The public ways take three times as long.
 _empty_on_host = _native._dynamo.guards._empty_strided_cpu
+_empty_on_card = _native._dynamo.guards._empty_strided_cuda  # the current one
 # What is pinned during a capture then belongs to the graph. Before, it was handed out again.
 _GRAPHS_KEEP_PINNED_MEMORY = torch.__version__ >= "2.11"
 
@@ -47,10 +48,11 @@ class Torch(Library):
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, place: Place | None) -> View:
         strides, element = dense_strides(shape, dtype), self.element(dtype)
-        if place or 0 in shape:
+        if 0 in shape or (place and live(_native._cuda_getDevice)() != place.number):
             tensor = live(torch.empty)(shape, dtype=element, device=str(place or "cpu"))
         else:
-            tensor = live(_empty_on_host)(shape, dense_strides(shape, U8), element)
+            empty = _empty_on_card if place else _empty_on_host
+            tensor = live(empty)(shape, dense_strides(shape, U8), element)
         return View(tensor.data_ptr(), shape, strides, dtype, tensor, place)
 
     def adopt(self, array: Array, place: Place | None = None) -> Any:
@@ -81,8 +83,10 @@ class Torch(Library):
         return not array.is_cpu and bool(array.is_cuda)
 
     def stream(self, place: Place) -> int:
-        cuda = torch.cuda
-        return int(cuda.current_stream(place.number).cuda_stream) if cuda.is_initialized() else 0
+        if not torch.cuda.is_initialized():
+            return 0
+        stream: int = live(_native._cuda_getCurrentRawStream)(place.number)  # it makes no object
+        return stream
 
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

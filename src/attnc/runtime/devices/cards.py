@@ -11,34 +11,23 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
 
 from attnc.backends.targets.gpu import GPUS, Gpu
 from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import U8
 from attnc.runtime.arrays.library import stream_at
 from attnc.runtime.arrays.places import Place
-from attnc.runtime.binder import effect
 from attnc.runtime.devices.capture import beside_any_graph, refuse_capture
 from attnc.runtime.devices.cuda import Cuda
-from attnc.runtime.devices.device import Job, Run, Tensors, owners, pack
+from attnc.runtime.devices.device import Job, Run, Tensors, owners
 from attnc.runtime.devices.driver import Driver
 from attnc.runtime.devices.hip import Hip
-from attnc.runtime.devices.loaded import Loaded
+from attnc.runtime.devices.loaded import Arguments, Loaded
 from attnc.runtime.devices.remote import Remote, Staged
 from attnc.runtime.devices.transfers import moved, room_for, sent, workspace_bytes
 
 DRIVERS: dict[str, type[Driver]] = {"amd": Hip, "nvidia": Cuda}
 CHOICE = "ATTNC_GPU_TARGET"
-
-
-class _Queued(NamedTuple):
-    """A job with its arguments packed, to be put on a stream as often as wanted."""
-
-    program: Loaded
-    items: Sequence[int]
-    packed: bytes
-    mapped: tuple[Any, ...]
 
 
 class Card(Remote):
@@ -76,8 +65,12 @@ class Card(Remote):
                 f"{CHOICE} is {name}, whose code does not run on {self}; "
                 f"set it to {own.name}, or unset it."
             )
-        limit = min(chosen.memory_limit_bytes, own.memory_limit_bytes)
-        return replace(chosen, memory_limit_bytes=limit)
+        return self.fitted(chosen)
+
+    def fitted(self, target: Gpu) -> Gpu:
+        """A card may run another chip's code and have less shared memory."""
+        limit = min(target.memory_limit_bytes, self.chip.shared_bytes)
+        return replace(target, memory_limit_bytes=limit)
 
     def current(self) -> AbstractContextManager[None]:
         return self.driver.using(self.place.number)
@@ -97,7 +90,9 @@ class Card(Remote):
         if size_bytes := workspace_bytes(jobs):
             tensors["scratch"] = result.library.allocate((size_bytes,), U8, self.place)
             start = tensors["scratch"].address
-        self.queue(self.packed(jobs, tensors, start), owners(tensors))
+        queued, stream = self.packed(jobs, tensors, start), result.library.stream(self.place)
+        for program, arguments in queued:
+            program.launch(*arguments, stream, *owners(tensors))
 
     def repeatable(
         self, jobs: Sequence[Job], tensors: Tensors, call: Run
@@ -114,22 +109,15 @@ class Card(Remote):
         refuse_capture()
         return _Copied(self, jobs, tensors)
 
-    def packed(self, jobs: Sequence[Job], tensors: Tensors, start: int) -> list[_Queued]:
+    def packed(
+        self, jobs: Sequence[Job], tensors: Tensors, start: int
+    ) -> list[tuple[Loaded, Arguments]]:
         """Jobs run one after another, so all their workspaces lie at `start`."""
         queued = []
         for job in jobs:
-            views = {**tensors, **moved(job.workspaces, start)}
-            packed = pack(job.compiled.signature, views, job.scalars)
-            program = self._program(job)
-            queued.append(_Queued(program, job.items, packed, program.mapped(views)))
+            program, views = self._program(job), {**tensors, **moved(job.workspaces, start)}
+            queued.append((program, program.arguments(job, views)))
         return queued
-
-    @effect
-    def queue(self, jobs: Sequence[_Queued], keep_alive: object = None) -> None:
-        stream = stream_at(self.place)
-        with self.current():
-            for program, counts, packed, mapped in jobs:
-                program.launch(counts, packed, mapped, stream)
 
     def wait(self) -> None:
         with self.current():
@@ -142,14 +130,14 @@ class Card(Remote):
             return self._loaded[job.compiled.code]
 
     def _load(self, job: Job) -> Loaded:
-        driver, limit = self.driver, self.target.memory_limit_bytes
+        driver, limit = self.driver, self.chip.shared_bytes
         if (needed := max(kernel.shared_bytes for kernel in job.plan.kernels)) > limit:
             raise DeviceError(
                 f"The kernel needs {needed:,} bytes of shared memory, and {self} has {limit:,}; "
                 f'compile for target "{self.target.name}" with memory_limit={limit}.'
             )
         with self.current(), beside_any_graph(driver):
-            return Loaded(driver, job.compiled, self.chip.units)
+            return Loaded(driver, self.place.number, job.compiled, self.chip.units)
 
 
 def _stay_on_card(jobs: Sequence[Job], tensors: Tensors) -> bool:
@@ -182,7 +170,8 @@ class _Copied:
         self._card.wait()
 
     def run(self) -> None:
-        self._card.queue(self._jobs)
+        for program, arguments in self._jobs:
+            program.launch(*arguments, stream_at(self._card.place))
         self._card.wait()
 
     def fetch(self) -> None:
@@ -216,8 +205,11 @@ def device_for(target: Gpu, place: Place | None = None) -> Card:
     choices = [card_at(place)] if place else cards(target.vendor)
     able = [card for card in choices if card.driver.runs(card.chip, target)]
     if not able:
+        is_exact = target.vendor == "amd" or target.name.endswith("a")
+        needs = "that very chip" if is_exact else "that chip or a later one"
         raise DeviceError(
-            f"Code for {target.name} does not run on {', '.join(map(str, choices))}; "
+            f"Code for {target.name} does not run on {', '.join(map(str, choices))}, "
+            f"since it needs {needs}; "
             f'compile for target "{choices[0].target.name}", or with emulate=True.'
         )
     return next((card for card in able if card.target.name == target.name), able[0])

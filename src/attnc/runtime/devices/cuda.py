@@ -6,16 +6,20 @@ import ctypes
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_int, c_uint, c_void_p
 from dataclasses import replace
 from types import MappingProxyType
 
 from attnc.backends.targets.gpu import GPUS, Gpu
+from attnc.errors import DeviceError
 from attnc.runtime.devices.driver import Chip, Driver
 
 _UNITS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97  # of CUdevice_attribute
 _MOST_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
 _UNASKED_SHARED_BYTES = 48 * 1024
+_LOG, _LOG_BYTES = 5, 6  # of CUjit_option, for errors
+_OLDEST_VERSION = 12_000  # CUDA 12.0, which came with release 525
+_UNSUPPORTED_PTX_VERSION = 222
 
 
 def _capability(architecture: str) -> int:
@@ -30,7 +34,9 @@ class Cuda(Driver):
             "start": ("cuInit",),
             "count": ("cuDeviceGetCount",),
             "name": ("cuDeviceGetName",),
-            "load": ("cuModuleLoadData",),
+            "load": ("cuModuleLoadDataEx", c_void_p, c_char_p, c_uint, c_void_p, c_void_p),
+            "current": ("cuCtxGetCurrent",),
+            "version": ("cuDriverGetVersion", c_void_p),
             "function": ("cuModuleGetFunction",),
             "launch": ("cuLaunchKernel",),
             "allocate": ("cuMemAlloc_v2",),
@@ -52,6 +58,30 @@ class Cuda(Driver):
     def __init__(self) -> None:
         super().__init__()
         self._contexts: dict[int, int] = {}
+        self._version = self.get("version", kind=c_int)
+        if self._version < _OLDEST_VERSION:
+            raise self._too_old("attnc's kernels", self.package)
+
+    def _too_old(self, code: str, remedy: str) -> DeviceError:
+        version = f"{self._version // 1000}.{self._version % 1000 // 10}"
+        return DeviceError(
+            f"The NVIDIA driver is for CUDA {version}, which is too old for {code}; "
+            f"install {remedy}."
+        )
+
+    def load(self, code: bytes) -> int:
+        """The driver compiles it. Bytes end in the NUL that PTX needs."""
+        module, log = c_void_p(), ctypes.create_string_buffer(1024)
+        options = (c_int * 2)(_LOG, _LOG_BYTES)
+        values = (c_void_p * 2)(ctypes.addressof(log), len(log) - 1)
+        status = self._functions["load"](ctypes.byref(module), code, 2, options, values)
+        if status == _UNSUPPORTED_PTX_VERSION:
+            raise self._too_old("this kernel", "a later one")
+        if status:
+            said = " ".join(log.value.decode(errors="replace").split())
+            error = self.failure(self.functions["load"][0], status)
+            raise DeviceError(f"{error} The driver says: {said}") if said else error
+        return module.value or 0
 
     def files(self) -> Iterable[str]:
         return ["nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"]
@@ -67,8 +97,10 @@ class Cuda(Driver):
             self.get("attribute", which, device, kind=c_int)
             for which in (_UNITS, _MAJOR, _MINOR, _MOST_SHARED_BYTES)
         )
-        chip = Chip(self.product(device), f"sm_{major}{minor}", None, units)
-        older = [x for x in GPUS.values() if x.vendor == "nvidia" and self.runs(chip, x)]
+        chip = Chip(self.product(device), f"sm_{major}{minor}", None, units, shared_bytes)
+        # Code for one chip alone must be asked for by name.
+        plain = [x for x in GPUS.values() if x.vendor == "nvidia" and not x.name.endswith("a")]
+        older = [x for x in plain if self.runs(chip, x)]
         if not older:
             return chip
         # A newer card may have less shared memory than the target that it borrows.
@@ -80,11 +112,14 @@ class Cuda(Driver):
         needed, own = _capability(target.name), _capability(chip.architecture)
         return needed == own if target.name.endswith("a") else needed <= own
 
-    @contextmanager
-    def using(self, number: int) -> Iterator[None]:
+    def identity(self, number: int) -> int:
         if number not in self._contexts:  # the primary context is the one that torch uses too
             self._contexts[number] = self.get("context", self.get("device", number, kind=c_int))
-        self.call("push", self._contexts[number])
+        return self._contexts[number]
+
+    @contextmanager
+    def using(self, number: int) -> Iterator[None]:
+        self.call("push", self.identity(number))
         try:
             yield
         finally:

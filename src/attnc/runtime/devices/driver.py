@@ -20,6 +20,7 @@ COMMON_TYPES = {
     "count": (c_void_p,),
     "name": (c_char_p, c_int, c_int),
     "load": (c_void_p, c_char_p),
+    "current": (c_void_p,),
     "function": (c_void_p, c_void_p, c_char_p),
     "launch": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
     "allocate": (c_void_p, c_size_t),
@@ -36,6 +37,7 @@ class Chip(NamedTuple):
     architecture: str  # spelled like a target
     target: Gpu | None  # the code that suits it best
     units: int = 1  # NVIDIA's SMs; only its kernels are persistent
+    shared_bytes: int = 0  # the most for a workgroup, which may be more than its target knows
 
 
 class Driver(ABC):
@@ -89,6 +91,9 @@ class Driver(ABC):
         if status := self._functions[verb](*arguments):
             raise self.failure(self.functions[verb][0], status)
 
+    def address(self, verb: str) -> int:
+        return ctypes.cast(self._functions[verb], c_void_p).value or 0
+
     def failure(self, name: str, status: int) -> DeviceError:
         return DeviceError(f"{name} failed: {self.explain(status)}.")
 
@@ -103,6 +108,10 @@ class Driver(ABC):
         self.call("name", text, len(text), device)
         return text.value.decode(errors="replace")
 
+    def load(self, code: bytes) -> int:
+        """Onto the current card. Gives a module."""
+        return self.get("load", code)
+
     @abstractmethod
     def files(self) -> Iterable[str]:
         """Where the library may be, best first."""
@@ -115,6 +124,10 @@ class Driver(ABC):
 
     @abstractmethod
     def runs(self, chip: Chip, target: Gpu) -> bool: ...
+
+    @abstractmethod
+    def identity(self, number: int) -> int:
+        """What `current` gives while that card is current."""
 
     @abstractmethod
     def using(self, number: int) -> AbstractContextManager[None]:

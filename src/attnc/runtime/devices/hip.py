@@ -40,7 +40,7 @@ class Hip(Driver):
             "wait": ("hipStreamSynchronize",),
             "capture_mode": ("hipThreadExchangeStreamCaptureMode", c_void_p),
             "properties": ("hipGetDevicePropertiesR0600", c_void_p, c_int),
-            "current": ("hipGetDevice", c_void_p),
+            "current": ("hipGetDevice",),
             "choose": ("hipSetDevice", c_int),
         }
     )
@@ -67,10 +67,15 @@ class Hip(Driver):
         # Searching for gcnArchName, such as "gfx942:sramecc+:xnack-", saves a hundred fields.
         found = re.search(rb"gfx[0-9a-f]+", properties.raw[_NAME_BYTES:])
         architecture = found[0].decode() if found else "an unknown architecture"
-        return Chip(self.product(number), architecture, GPUS.get(architecture))
+        target = GPUS.get(architecture)
+        shared_bytes = target.memory_limit_bytes if target else 0
+        return Chip(self.product(number), architecture, target, shared_bytes=shared_bytes)
 
     def runs(self, chip: Chip, target: Gpu) -> bool:
         return chip.architecture == target.name
+
+    def identity(self, number: int) -> int:
+        return number
 
     @contextlib.contextmanager
     def using(self, number: int) -> Iterator[None]:

@@ -15,23 +15,23 @@ from attnc.runtime.boxes import map_shape
 from attnc.runtime.devices.driver import Driver
 
 # From a tensor's address, shape and strides: the box's word, and then its map.
-Encoder: TypeAlias = Callable[[Box, int, tuple[int, ...], tuple[int, ...]], bytes]
+Encoder: TypeAlias = Callable[[int, tuple[int, ...], tuple[int, ...]], bytes]
 ENCODED_BYTES = 8 + MAP_BYTES
 
 _NAME = "cuTensorMapEncodeTiled"
 _TYPES = c_void_p, c_int, c_uint, c_void_p, *[c_char_p] * 4, *[c_int] * 4
 _UINT16 = 1
 _MODES = 0, 3, 2, 0  # not interleaved; a swizzle and an L2 promotion of 128 bytes; zeros outside
-_MOST_KEPT = 4096  # Q, K and V of every layer of a deep model, several times over
+_MOST_KEPT = 1024  # every layer of a deep model, several times over
 _Room = ctypes.c_char * (MAP_BYTES + MAP_ALIGNMENT_BYTES)
 
 
-def encoder(driver: Driver) -> Encoder:
-    """It needs a current context. A map follows from its arguments, so it never goes stale."""
+def encoder(driver: Driver, number: int, box: Box) -> Encoder:
+    """A map follows from its arguments, so it never goes stale."""
     encode = driver.bind(_NAME, *_TYPES)
 
     @lru_cache(_MOST_KEPT)
-    def encoded(box: Box, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    def encoded(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
         if not (found := map_shape(box, address, shape, strides)):
             return bytes(ENCODED_BYTES)
         rank, room = len(shape), _Room()
@@ -43,7 +43,9 @@ def encoder(driver: Driver) -> Encoder:
             struct.pack(f"{rank}I", *[1] * rank),
         )
         start = ctypes.addressof(room) + skipped
-        if status := encode(start, _UINT16, rank, address, *lists, *_MODES):
+        with driver.using(number):
+            status = encode(start, _UINT16, rank, address, *lists, *_MODES)
+        if status:
             raise driver.failure(_NAME, status)
         return struct.pack("q", found.rows) + room.raw[skipped : skipped + MAP_BYTES]
 
