@@ -14,7 +14,7 @@ from attnc.compiler import gpu_tilings
 from attnc.compiler.model import Candidate
 from attnc.ir.counts import round_up
 from attnc.ir.team_ops import PANEL_COLUMNS, SQUAD_ROWS, SQUAD_THREADS, STEP_DEPTH, Team
-from attnc.op.attention_op import AttentionOp
+from attnc.op.attention_op import PAGE, AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
 _WIDEST = 256  # of one instruction's result
@@ -69,11 +69,21 @@ def _tilings(op: AttentionOp, schedule: Schedule, target: Gpu, plain: Tiling) ->
             )
 
 
+def _is_even(op: AttentionOp) -> bool:
+    """Whether the order of items tells their lengths, so that they can be dealt beforehand."""
+    return not (op.mask or op.mask_mod or op.indirect)
+
+
 def _candidate(op: AttentionOp, tiling: Tiling) -> Candidate:
     squads, keys = -(-tiling.query_tile // SQUAD_ROWS), round_up(tiling.key_tile, STEP_DEPTH)
     rows, columns = squads * SQUAD_ROWS, round_up(tiling.value_tile, 8)
-    computing, fetching = _REGISTERS[squads][0]
-    teamwork = Teamwork(Team(squads * SQUAD_THREADS, computing), Team(SQUAD_THREADS, fetching))
+    computing, fetching = _REGISTERS[squads][PAGE in op.indirect]
+    teamwork = Teamwork(
+        Team(squads * SQUAD_THREADS, computing),
+        Team(SQUAD_THREADS, fetching),
+        takes_turns=squads > 1 and columns <= _WIDEST // 2,
+        persists=_is_even(op),
+    )
     depth, width = (round_up(x, PANEL_COLUMNS) for x in (op.head_dim, columns))
     streamed_bytes = 2 * keys * (depth + width)
     memory_bytes = teamwork.held_slots * 2 * rows * depth + teamwork.slots * streamed_bytes
