@@ -105,6 +105,11 @@ def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterato
         )
     elif tactics.matrix:
         yield "The weights go from one product to the next in registers."
+    if target.squad_matrix:
+        yield (
+            f"{target.squad_matrix.name} is not used. It serves the forward pass of many rows, with "
+            "Q, K and V all in f16 or all in bf16, and heads that are multiples of 8."
+        )
     if target.unrolls and not tactics.prefetches:
         yield "K and V are not prefetched, to save registers and shared memory."
 

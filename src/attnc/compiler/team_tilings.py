@@ -14,7 +14,7 @@ from attnc.compiler import gpu_tilings
 from attnc.compiler.model import Candidate
 from attnc.ir.counts import round_up
 from attnc.ir.team_ops import PANEL_COLUMNS, SQUAD_ROWS, SQUAD_THREADS, STEP_DEPTH, Team
-from attnc.op.attention_op import PAGE, AttentionOp
+from attnc.op.attention_op import PAGE, AttentionOp, Operand
 from attnc.op.schedule import Schedule, Tiling
 
 _WIDEST = 256  # of one instruction's result
@@ -25,11 +25,13 @@ _REGISTERS = {
     2: ((232, 40), (224, 56)),
     3: ((160, 32), (152, 56)),
 }
-_SPARE_REGISTERS = 28
+_SPARE_REGISTERS = 36
 _SIGNALS_BYTES = 128
-_MATRIX_FMAS, _PLAIN_OPERATIONS, _EXPONENTIALS, _CACHE_BYTES = 2048, 128, 16, 32  # in a cycle
-_OPERATIONS_PER_SCORE, _TRIP_CYCLES = 4.5, 200
-_TYPICAL_VISIBLE_KEYS = 2048
+# What one unit does in a cycle, by NVIDIA's figures.
+_MATRIX_FMAS, _PLAIN_OPERATIONS, _EXPONENTIALS = 2048, 128, 16
+_SHARED_BYTES, _CACHE_BYTES = 128, 64
+_OPERATIONS_PER_SCORE, _ROW_OPERATIONS, _TRIP_CYCLES = 4.5, 400, 100
+_TYPICAL_LENGTH = 2048
 
 
 @lru_cache(maxsize=4)
@@ -74,6 +76,12 @@ def _is_even(op: AttentionOp) -> bool:
     return not (op.mask or op.mask_mod or op.indirect)
 
 
+def _panel_bytes(op: AttentionOp, operand: Operand, keys: int, dims: int) -> int:
+    along = () if operand.unit_dim is None else operand.dims[operand.unit_dim]
+    rows, columns = (keys, dims) if set(op.roles.key).isdisjoint(along) else (dims, keys)
+    return 2 * round_up(rows, STEP_DEPTH) * round_up(columns, PANEL_COLUMNS)
+
+
 def _candidate(op: AttentionOp, tiling: Tiling) -> Candidate:
     squads, keys = -(-tiling.query_tile // SQUAD_ROWS), round_up(tiling.key_tile, STEP_DEPTH)
     rows, columns = squads * SQUAD_ROWS, round_up(tiling.value_tile, 8)
@@ -84,19 +92,25 @@ def _candidate(op: AttentionOp, tiling: Tiling) -> Candidate:
         takes_turns=squads > 1 and columns <= _WIDEST // 2,
         persists=_is_even(op),
     )
-    depth, width = (round_up(x, PANEL_COLUMNS) for x in (op.head_dim, columns))
-    streamed_bytes = 2 * keys * (depth + width)
-    memory_bytes = teamwork.held_slots * 2 * rows * depth + teamwork.slots * streamed_bytes
+    depth, held_bytes = (
+        round_up(op.head_dim, STEP_DEPTH),
+        2 * rows * round_up(op.head_dim, PANEL_COLUMNS),
+    )
+    streamed_bytes = _panel_bytes(op, op.k, keys, op.head_dim) + _panel_bytes(
+        op, op.v, keys, columns
+    )
+    memory_bytes = teamwork.held_slots * held_bytes + teamwork.slots * streamed_bytes
     has_mods = bool(op.score_mod or op.mask_mod or op.mask or op.switches or op.dropout)
     registers = _SPARE_REGISTERS + columns // 2 + keys * (3 + has_mods) // 4
     units = (
-        rows * keys * (round_up(op.head_dim, STEP_DEPTH) + columns) / _MATRIX_FMAS,
-        rows * (_OPERATIONS_PER_SCORE * keys + columns) / _PLAIN_OPERATIONS,
+        rows * keys * (depth + columns) / _MATRIX_FMAS,
+        rows * (_OPERATIONS_PER_SCORE * keys + columns + _ROW_OPERATIONS) / _PLAIN_OPERATIONS,
+        (held_bytes + (squads + 1) * streamed_bytes) / _SHARED_BYTES,
         rows * keys / _EXPONENTIALS,
         streamed_bytes / _CACHE_BYTES,
     )
-    cycles = max(units) + (sum(units) - max(units)) * 0.3 / squads + _TRIP_CYCLES
-    if op.hides_keys:  # a tile works on every key that any of its rows sees
-        cycles *= 1 + (rows + keys) / 2 / _TYPICAL_VISIBLE_KEYS
+    cycles = max(units) + (sum(units) - max(units)) * (0.15 if squads > 1 else 0.5) + _TRIP_CYCLES
+    # The last tile of each axis is part empty, and a tile works on any key that one row sees.
+    cycles *= 1 + (rows + keys) * (1 + op.hides_keys) / 2 / _TYPICAL_LENGTH
     cost = cycles * -(-op.value_dim // columns) / (tiling.query_tile * tiling.key_tile)
     return Candidate(tiling, cost, memory_bytes + _SIGNALS_BYTES, registers, computing, teamwork)

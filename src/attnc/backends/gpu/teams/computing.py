@@ -21,8 +21,7 @@ from attnc.ir.dtypes import F32, I32
 from attnc.ir.nodes import Block, Op, Value
 from attnc.ir.team_ops import PANEL_ROW_BYTES, SQUAD_ROWS, STEP_DEPTH, Panels
 
-# Entries of the ledger, for a product that was put off: its ring's cursor or -1, and its operand.
-_OWED, _LEFT = "owed", "left"
+_OWED = "owed"  # in the ledger, the ring's cursor for a product that was put off, or -1
 
 
 class Computing(Walk):
@@ -45,6 +44,7 @@ class Computing(Walk):
         self._slots: dict[Ring, Slot] = {}  # that have been taken
         self._overlap: Overlap | None = None  # of the loop that is being written
         self._underway: Value | None = None
+        self._left = range(0)  # the ledger's entries for the operand of what was put off
 
     def branch(self, here: Elements, op: Op) -> Sequence[Value]:
         first, second = (functools.partial(self.block, here, x, ()) for x in op.blocks)
@@ -58,8 +58,8 @@ class Computing(Walk):
         around, self._overlap = self._overlap, overlap
         if overlap:
             left, right = self._operands(overlap.second)
-            nothing = [ops.const(0, F32).to(right.dtype)] * len(here.places(left.axes))
-            self.ledger |= {_OWED: ops.const(-1, I32), _LEFT: gpu_ops.pack(nothing)}
+            nothing = gpu_ops.pack([ops.const(0, F32).to(right.dtype)] * 2)
+            self._owe(ops.const(-1, I32), [nothing] * (len(here.places(left.axes)) // 2))
 
         def trip(index: Value, carried: Sequence[Value]) -> list[Value]:
             return self.block(here, op.blocks[0], [index, *carried])
@@ -70,8 +70,9 @@ class Computing(Walk):
             before = op.results[: op.results.index(overlap.result)]
             first = sum(len(here.places(x.axes)) for x in before)
             own = slice(first, first + len(here.places(overlap.result.axes)))
-            results[own] = self._finish_owed(overlap, self._start_owed(overlap, results[own]))
-            del self.ledger[_OWED], self.ledger[_LEFT]
+            results[own] = self._settle(overlap, results[own])
+            for name in [_OWED, *self._left]:
+                del self.ledger[name]
         self._overlap = around
         return results
 
@@ -82,14 +83,15 @@ class Computing(Walk):
             return
         tile, _ = self._operands(op)
         sums = self.first_sums(here, op)
-        own = self._packed(op, self._computed(here, op)) if tile in self.uses.tied else None
+        is_own = tile in self.uses.tied
+        own = gpu_ops.pack(self._pairs(op, self._computed(here, op))) if is_own else None
         taken = self._take(self.contracts[op])
         turns = self._turns if own is None else None
         if turns:
             turns.wait(self.ledger, self._squad)
         started = self._start(op, sums, self._own_rows(tile) if own is None else own)
         if overlap:
-            self._underway = self._start_owed(overlap, here.all_of(overlap.sums))
+            self._underway = self._start_owed(overlap, here.all_of(overlap.sums), self._owes)
         if turns:
             turns.pass_on(self._squad)
         results = team_ops.finish_products(started, leaving=1 if overlap else 0)
@@ -103,19 +105,37 @@ class Computing(Walk):
         values, cursor = self._computed(here, op), self.ledger[ring]
         # An assembler would finish the last product before the work, but moves nothing past this.
         self._take(self.contracts[op], after=values)
-        here.define(overlap.sums, self._finish_owed(overlap, self._underway))
-        self.ledger |= {_OWED: cursor, _LEFT: self._packed(op, values)}
+        here.define(overlap.sums, self._finish_owed(overlap, self._underway, self._owes))
+        self._owe(cursor, self._pairs(op, values))
         return self.first_sums(here, op) or []
 
-    def _start_owed(self, overlap: Overlap, sums: Sequence[Value]) -> Value:
-        ring, owed = self._supply.rings[self._operands(overlap.second)[1]], self.ledger[_OWED]
-        self._slots[ring] = ring.slot(owed)
-        return self._start(overlap.second, sums, self.ledger[_LEFT], owed >= 0)
+    def _owe(self, cursor: Value, pairs: list[Value]) -> None:
+        """Each pair by itself, since LLVM would carry a longer vector as single elements."""
+        self._left = range(len(pairs))
+        self.ledger |= {_OWED: cursor, **dict(enumerate(pairs))}
 
-    def _finish_owed(self, overlap: Overlap, started: Value) -> list[Value]:
-        ring, owed = self._supply.rings[self._operands(overlap.second)[1]], self.ledger[_OWED]
+    def _settle(self, overlap: Overlap, sums: Sequence[Value]) -> Sequence[Value]:
+        """In a branch, or ptxas may set the sums of an empty loop while a product is under way."""
+
+        def multiply() -> list[Value]:
+            return self._finish_owed(overlap, self._start_owed(overlap, sums, True), True)
+
+        return ops.branch(self._owes, multiply, lambda: sums)
+
+    @property
+    def _owes(self) -> Value:
+        return self.ledger[_OWED] >= 0
+
+    def _start_owed(self, overlap: Overlap, sums: Sequence[Value], where: Value | bool) -> Value:
+        ring = self._supply.rings[self._operands(overlap.second)[1]]
+        self._slots[ring] = ring.slot(self.ledger[_OWED])
+        left = gpu_ops.pack([self.ledger[n] for n in self._left])
+        return self._start(overlap.second, sums, left, where)
+
+    def _finish_owed(self, overlap: Overlap, started: Value, where: Value | bool) -> list[Value]:
+        ring = self._supply.rings[self._operands(overlap.second)[1]]
         sums = team_ops.finish_products(started)
-        team_ops.signal(ring.slot(owed).empty, owed >= 0)
+        team_ops.signal(ring.slot(self.ledger[_OWED]).empty, where)
         return _unpacked(sums)
 
     def _start(
@@ -147,10 +167,10 @@ class Computing(Walk):
         here.fill(tile, self.contracts[op].attrs["over"], 0)
         return here.all_of(tile)
 
-    def _packed(self, op: Op, values: Sequence[Value]) -> Value:
+    def _pairs(self, op: Op, values: Sequence[Value]) -> list[Value]:
         (tile, other), target = self._operands(op), self.layout.grid.target
         narrow = [as_operand(x, tile.dtype, other.dtype, target) for x in _interleaved(values)]
-        return gpu_ops.pack([gpu_ops.pack(narrow[n : n + 2]) for n in range(0, len(narrow), 2)])
+        return [gpu_ops.pack(narrow[n : n + 2]) for n in range(0, len(narrow), 2)]
 
     def _take(self, op: Op, after: Sequence[Value] = ()) -> list[Slot]:
         taken = dict(next_slots(self.ledger, self._supply.at(op)))

@@ -60,9 +60,8 @@ def _by_threads(here: Elements, ring: Ring, slot: Slot, leads: Value) -> None:
     them. Where it is the exception, the reader is spared that.
     """
     team_ops.team_barrier()
-    thread = gpu_ops.thread() & SQUAD_THREADS - 1
-    if ring.box:  # or an assembler would work out addresses beforehand, and hold them in registers
-        thread = gpu_ops.exchange(thread, 1)
+    # From a neighbour, or an assembler would work out addresses early, and run out of registers.
+    thread = gpu_ops.exchange(gpu_ops.thread() & SQUAD_THREADS - 1, 1)
     ops.when(
         tensors.is_aligned(here, ring.load, PIECE),
         lambda: _copy(here, ring, slot, thread),
@@ -93,7 +92,8 @@ def _piece(
 
 def _copy(outside: Elements, ring: Ring, slot: Slot, thread: Value) -> None:
     rounds = ring.height // _ROWS_AT_ONCE
-    together = 1 if ring.box else max(n for n in range(1, _MOST_ROUNDS + 1) if rounds % n == 0)
+    most = _MOST_ROUNDS if ring.is_looked_up else 1
+    together = max(n for n in range(1, most + 1) if rounds % n == 0)
 
     def trip(start: Value) -> None:
         here, copies = outside.inner(), []

@@ -64,6 +64,7 @@ class Ring:
         self.memory = shelves.buffer(tile.label, tile.dtype, shape, slots * self.slot_bytes)
         self.signals = signals(shelves, f"{tile.label}_signals", 2 * slots)
         self.box = self._box(tile.op)
+        self.is_looked_up = any(x.kind == "load" and x.axes for x in indices_of(tile.op))
 
     def _box(self, load: Op) -> Box | None:
         """If the tile is a block of its tensor."""
