@@ -77,7 +77,7 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
     if isinstance(tactics, Teamwork):
         yield (
             f"{tactics.computing.threads} threads compute, while {tactics.fetching.threads} more "
-            f"fetch K and V up to {tactics.slots} tiles ahead."
+            f"fetch Q, K and V ahead of them."
         )
     else:
         yield from _notes_on_lockstep(tiling, tactics, target)
@@ -107,8 +107,8 @@ def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterato
         yield "The weights go from one product to the next in registers."
     if target.squad_matrix:
         yield (
-            f"{target.squad_matrix.name} is not used. It serves the forward pass of many rows, with "
-            "Q, K and V all in f16 or all in bf16, and heads that are multiples of 8."
+            f"{target.squad_matrix.name} is not used. It serves the forward pass of many rows, "
+            "with Q, K and V all in f16 or all in bf16, and heads that are multiples of 8."
         )
     if target.unrolls and not tactics.prefetches:
         yield "K and V are not prefetched, to save registers and shared memory."

@@ -10,6 +10,7 @@ from functools import lru_cache
 from attnc.algorithm.programs import program_of
 from attnc.backends.gpu.teams.supply import Teamwork, suits_teams
 from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets.matrix import common_type
 from attnc.compiler import gpu_tilings
 from attnc.compiler.model import Candidate
 from attnc.ir.counts import round_up
@@ -26,24 +27,25 @@ _REGISTERS = {
     3: ((160, 32), (152, 56)),
 }
 _SPARE_REGISTERS = 36
-_SIGNALS_BYTES = 128
+_SIGNALS_BYTES = 768  # and notes
 # What one unit does in a cycle, by NVIDIA's figures.
 _MATRIX_FMAS, _PLAIN_OPERATIONS, _EXPONENTIALS = 2048, 128, 16
 _SHARED_BYTES, _CACHE_BYTES = 128, 64
 _OPERATIONS_PER_SCORE, _ROW_OPERATIONS, _TRIP_CYCLES = 4.5, 400, 100
 _TYPICAL_LENGTH = 2048
+_SLOT_GAIN = 0.005  # only so that memory which is to spare gets used
 
 
 @lru_cache(maxsize=4)
 def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
-    """The cheapest first. None of them is likely to spill, unless `schedule` leaves no other."""
+    """The cheapest first. None of them is likely to spill."""
     if not target.squad_matrix or op.backward or schedule.fused is False:
         return []
-    free = Schedule(key_splits=schedule.key_splits)
-    plain = gpu_tilings.candidates(op, free, target)[0].tiling
-    if not (plain.steers_by_scalars and plain.factor_type):
+    factor_type = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
+    plain = gpu_tilings.tiling_of(op, schedule, target, (1, 1, 1, 1), (1, 1, 1), factor_type)
+    if not (plain.steers_by_scalars and factor_type in target.squad_matrix.types):
         return []
-    every = [_candidate(op, x) for x in _tilings(op, schedule, target, plain)]
+    every = (x for each in _tilings(op, schedule, target, plain) for x in _candidates(op, each))
     found = sorted((x for x in every if x.registers <= x.most_registers), key=lambda x: x.cost)
     kernels = program_of(op, found[0].tiling).kernels if found else ()
     return found if any(suits_teams(kernel.body) for kernel in kernels) else []
@@ -82,35 +84,37 @@ def _panel_bytes(op: AttentionOp, operand: Operand, keys: int, dims: int) -> int
     return 2 * round_up(rows, STEP_DEPTH) * round_up(columns, PANEL_COLUMNS)
 
 
-def _candidate(op: AttentionOp, tiling: Tiling) -> Candidate:
+def _candidates(op: AttentionOp, tiling: Tiling) -> Iterator[Candidate]:
     squads, keys = -(-tiling.query_tile // SQUAD_ROWS), round_up(tiling.key_tile, STEP_DEPTH)
-    rows, columns = squads * SQUAD_ROWS, round_up(tiling.value_tile, 8)
+    columns, persists = round_up(tiling.value_tile, 8), _is_even(op)
     computing, fetching = _REGISTERS[squads][PAGE in op.indirect]
-    teamwork = Teamwork(
-        Team(squads * SQUAD_THREADS, computing),
-        Team(SQUAD_THREADS, fetching),
-        takes_turns=squads > 1 and columns <= _WIDEST // 2,
-        persists=_is_even(op),
-    )
-    depth, held_bytes = (
-        round_up(op.head_dim, STEP_DEPTH),
-        2 * rows * round_up(op.head_dim, PANEL_COLUMNS),
-    )
-    streamed_bytes = _panel_bytes(op, op.k, keys, op.head_dim) + _panel_bytes(
-        op, op.v, keys, columns
-    )
-    memory_bytes = teamwork.held_slots * held_bytes + teamwork.slots * streamed_bytes
+    teams = Team(squads * SQUAD_THREADS, computing), Team(SQUAD_THREADS, fetching)
+    q_bytes = 2 * squads * SQUAD_ROWS * round_up(op.head_dim, PANEL_COLUMNS)
+    k_bytes = _panel_bytes(op, op.k, keys, op.head_dim)
+    v_bytes = _panel_bytes(op, op.v, keys, columns)
     has_mods = bool(op.score_mod or op.mask_mod or op.mask or op.switches or op.dropout)
     registers = _SPARE_REGISTERS + columns // 2 + keys * (3 + has_mods) // 4
+    cycles = _trip_cycles(op, squads, keys, columns, q_bytes, k_bytes + v_bytes)
+    cost = cycles * -(-op.value_dim // columns) / (tiling.query_tile * tiling.key_tile)
+    for late, held in itertools.product((3, 2), (2, 1) if persists else (1,)):
+        turns = squads > 1 and columns <= _WIDEST // 2
+        teamwork = Teamwork(*teams, 2, late, held, takes_turns=turns, persists=persists)
+        memory_bytes = held * q_bytes + teamwork.slots * k_bytes + late * v_bytes + _SIGNALS_BYTES
+        waits = 1 + _SLOT_GAIN * (5 - late - held)
+        yield Candidate(tiling, cost * waits, memory_bytes, registers, computing, teamwork)
+
+
+def _trip_cycles(
+    op: AttentionOp, squads: int, keys: int, columns: int, held_bytes: int, streamed_bytes: int
+) -> float:
+    rows = squads * SQUAD_ROWS
     units = (
-        rows * keys * (depth + columns) / _MATRIX_FMAS,
+        rows * keys * (round_up(op.head_dim, STEP_DEPTH) + columns) / _MATRIX_FMAS,
         rows * (_OPERATIONS_PER_SCORE * keys + columns + _ROW_OPERATIONS) / _PLAIN_OPERATIONS,
-        (held_bytes + (squads + 1) * streamed_bytes) / _SHARED_BYTES,
         rows * keys / _EXPONENTIALS,
+        (held_bytes + (squads + 1) * streamed_bytes) / _SHARED_BYTES,
         streamed_bytes / _CACHE_BYTES,
     )
     cycles = max(units) + (sum(units) - max(units)) * (0.15 if squads > 1 else 0.5) + _TRIP_CYCLES
     # The last tile of each axis is part empty, and a tile works on any key that one row sees.
-    cycles *= 1 + (rows + keys) * (1 + op.hides_keys) / 2 / _TYPICAL_LENGTH
-    cost = cycles * -(-op.value_dim // columns) / (tiling.query_tile * tiling.key_tile)
-    return Candidate(tiling, cost, memory_bytes + _SIGNALS_BYTES, registers, computing, teamwork)
+    return cycles * (1 + (rows + keys) * (1 + op.hides_keys) / 2 / _TYPICAL_LENGTH)

@@ -11,6 +11,7 @@ from attnc.backends.gpu.lower.numbers import as_operand
 from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.uses import Uses
 from attnc.backends.gpu.lower.walk import Walk
+from attnc.backends.gpu.teams.briefs import Briefing, Briefs
 from attnc.backends.gpu.teams.overlap import Overlap, find_overlap
 from attnc.backends.gpu.teams.rings import Ring, Slot
 from attnc.backends.gpu.teams.supply import Supply, Teamwork, next_slots
@@ -35,16 +36,32 @@ class Computing(Walk):
         teamwork: Teamwork,
         squad: Value,
         turns: Turns | None,
+        briefs: Briefs | None,
     ) -> None:
         super().__init__(body, uses, layout, shelves)
         self._supply, self._overlaps, self._squad = supply, teamwork.overlaps, squad
         self.ledger, self._turns = supply.cursors(), turns
         if turns:
             turns.enter(self.ledger)
+        self.briefing = Briefing(briefs, self.ledger) if briefs else None
         self._slots: dict[Ring, Slot] = {}  # that have been taken
         self._overlap: Overlap | None = None  # of the loop that is being written
         self._underway: Value | None = None
         self._left = range(0)  # the ledger's entries for the operand of what was put off
+
+    def block(self, outside: Elements, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        results = super().block(outside, block, arguments)
+        if self.briefing:
+            self.briefing.reach(block)
+        return results
+
+    def ops(self, here: Elements, operations: Sequence[Op]) -> None:
+        for op in operations:
+            if self.briefing:
+                self.briefing.reach(op)
+            super().ops(here, [op])
+            if self.briefing:
+                self.briefing.leave(here, op)
 
     def branch(self, here: Elements, op: Op) -> Sequence[Value]:
         first, second = (functools.partial(self.block, here, x, ()) for x in op.blocks)
@@ -112,7 +129,7 @@ class Computing(Walk):
     def _owe(self, cursor: Value, pairs: list[Value]) -> None:
         """Each pair by itself, since LLVM would carry a longer vector as single elements."""
         self._left = range(len(pairs))
-        self.ledger |= {_OWED: cursor, **dict(enumerate(pairs))}
+        self.ledger.update([(_OWED, cursor), *enumerate(pairs)])
 
     def _settle(self, overlap: Overlap, sums: Sequence[Value]) -> Sequence[Value]:
         """In a branch, or ptxas may set the sums of an empty loop while a product is under way."""

@@ -42,19 +42,56 @@ def signals(shelves: Shelves, label: str, count: int) -> Shared:
     return shelves.buffer(label, U64, {"signal": count}, count * SIGNAL_BYTES)
 
 
-class Slot(NamedTuple):
-    panels: Panels
+class Stop(NamedTuple):
+    number: Value
     full: Signal
     empty: Signal
     lap: Value  # modulo 2. It is the phase of `full` that is to end, and of `empty` that is open
 
 
-class Ring:
+class Slot(NamedTuple):
+    panels: Panels
+    full: Signal
+    empty: Signal
+    lap: Value
+
+
+class Circuit:
     """Each team has a cursor, which counts the slots of two laps and then begins again."""
+
+    def __init__(self, shelves: Shelves, label: str, slots: int) -> None:
+        self._slots, self._signals = slots, signals(shelves, f"{label}_signals", 2 * slots)
+
+    def open(self, readers: int, where: Value) -> None:
+        for number in range(self._slots):
+            stop = self.stop(ops.const(number, I32))
+            open_signal(stop.full, 1, where)
+            open_signal(stop.empty, readers, where)
+
+    def stop(self, cursor: Value) -> Stop:
+        if self._slots.bit_count() == 1:
+            lap, number = cursor >> self._slots.bit_length() - 1, cursor & self._slots - 1
+        else:
+            lap = (cursor >= self._slots).to(I32)
+            number = cursor - lap * self._slots
+        full = number * SIGNAL_BYTES
+        empty = full + self._slots * SIGNAL_BYTES
+        return Stop(number, Signal(self._signals, full), Signal(self._signals, empty), lap)
+
+    def after(self, cursor: Value) -> Value:
+        last = 2 * self._slots - 1
+        if self._slots.bit_count() == 1:
+            return cursor + 1 & last
+        return ops.where(cursor.eq(last), 0, cursor + 1)
+
+
+class Ring(Circuit):
+    """Its slots hold panels."""
 
     def __init__(self, shelves: Shelves, tile: Value, over: Axis, height: int, slots: int) -> None:
         assert tile.op is not None
-        self.load, self.dtype, self.height, self._slots = tile.op, tile.dtype, height, slots
+        super().__init__(shelves, tile.label or "operand", slots)
+        self.load, self.dtype, self.height = tile.op, tile.dtype, height
         self.rows, self.columns = _, columns = sides(tile)
         self.is_turned = over is self.rows
         self.strips = -(-columns.size // PANEL_COLUMNS)
@@ -62,7 +99,6 @@ class Ring:
         self.slot_bytes = self.strips * self.strip_bytes
         shape = {"slot": slots, self.rows.name: height, columns.name: self.strips * PANEL_COLUMNS}
         self.memory = shelves.buffer(tile.label, tile.dtype, shape, slots * self.slot_bytes)
-        self.signals = signals(shelves, f"{tile.label}_signals", 2 * slots)
         self.box = self._box(tile.op)
         self.is_looked_up = any(x.kind == "load" and x.axes for x in indices_of(tile.op))
 
@@ -77,31 +113,9 @@ class Ring:
             return None  # a product would sum what lies beside the tile
         return Box(tensor.name, dims[0], tensor.unit_dim, self.height)
 
-    def open(self, readers: int, where: Value) -> None:
-        for number in range(self._slots):
-            slot = self.slot(ops.const(number, I32))
-            open_signal(slot.full, 1, where)
-            open_signal(slot.empty, readers, where)
-
     def slot(self, cursor: Value) -> Slot:
-        if self._slots.bit_count() == 1:
-            lap, number = cursor >> self._slots.bit_length() - 1, cursor & self._slots - 1
-        else:
-            lap = (cursor >= self._slots).to(I32)
-            number = cursor - lap * self._slots
-        full = number * SIGNAL_BYTES
-        return Slot(
-            Panels(self.memory, number * self.slot_bytes, self.height),
-            Signal(self.signals, full),
-            Signal(self.signals, full + self._slots * SIGNAL_BYTES),
-            lap,
-        )
-
-    def after(self, cursor: Value) -> Value:
-        last = 2 * self._slots - 1
-        if self._slots.bit_count() == 1:
-            return cursor + 1 & last
-        return ops.where(cursor.eq(last), 0, cursor + 1)
+        number, full, empty, lap = self.stop(cursor)
+        return Slot(Panels(self.memory, number * self.slot_bytes, self.height), full, empty, lap)
 
 
 def _counts_up(index: Value) -> bool:

@@ -24,6 +24,7 @@ class Teamwork:
     computing: Team
     fetching: Team
     slots: int = 2  # of an operand that a loop streams
+    late_slots: int = 2  # of one whose product waits for another's, and so frees it a trip later
     held_slots: int = 1  # of one that it holds; a second lets the next item's come early
     overlaps: bool = True  # whether a trip's last product is put off until the next trip's first
     takes_turns: bool = False  # whether squads begin their products one after another
@@ -64,7 +65,9 @@ class Supply:
                 is_resident = any(axis in layout.major for axis in tile.axes)
                 room = round_up(layout.spread(sides(tile)[0]).room, STEP_DEPTH)
                 height = teamwork.squads * SQUAD_ROWS if is_resident else room
-                slots = teamwork.held_slots if holder else teamwork.slots
+                is_late = not uses.tied.isdisjoint(contract.operands)
+                slots = teamwork.late_slots if is_late else teamwork.slots
+                slots = teamwork.held_slots if holder else slots
                 self.rings[tile] = Ring(shelves, tile, over, height, slots)
                 self._needs.setdefault(holder or contract, []).append(self.rings[tile])
 
