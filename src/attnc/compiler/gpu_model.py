@@ -62,16 +62,14 @@ def obstacle(candidate: Candidate, limit_bytes: int) -> str:
 
 
 def instruction(lowering: Lowering) -> str | None:
-    in_teams = isinstance(lowering.tactics, Teamwork)
-    matrix = lowering.target.squad_matrix if in_teams else lowering.tactics.matrix
-    return matrix.name if matrix else None
+    return lowering.tactics.matrix.name if lowering.tactics.matrix else None
 
 
 def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]:
     tiling, lowering = chosen.candidate.tiling, chosen.lowering
     tactics, target = lowering.tactics, lowering.target
-    if name := instruction(lowering):
-        yield f"Products use {name} on {tiling.factor_type}, and sum in f32."
+    if tactics.matrix:
+        yield f"Products use {tactics.matrix.name} on {tiling.factor_type}, and sum in f32."
     else:
         yield "Products use plain multiply-adds in f32."
     if isinstance(tactics, Teamwork):
@@ -116,4 +114,6 @@ def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterato
 
 def more_sizes(op: AttentionOp, target: Gpu, largest: dict[str, int]) -> dict[str, set[int]]:
     most = target.most_threads // target.lanes
-    return {"subgroups": {1 << n for n in range(most.bit_length())}}
+    counts = {1 << n for n in range(most.bit_length())}
+    teams = team_tilings.candidates(op, Schedule(), target)
+    return {"subgroups": counts | {math.prod(x.tiling.subgroups or ()) for x in teams}}

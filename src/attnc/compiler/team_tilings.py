@@ -10,7 +10,7 @@ from functools import lru_cache
 from attnc.algorithm.programs import program_of
 from attnc.backends.gpu.teams.supply import Teamwork, suits_teams
 from attnc.backends.targets.gpu import Gpu
-from attnc.backends.targets.matrix import common_type
+from attnc.backends.targets.matrix import Matrix, common_type
 from attnc.compiler import gpu_tilings
 from attnc.compiler.model import Candidate
 from attnc.ir.counts import round_up
@@ -38,15 +38,18 @@ _SLOT_GAIN = 0.005  # only so that memory which is to spare gets used
 
 @lru_cache(maxsize=4)
 def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
-    """The cheapest first. None of them is likely to spill."""
+    """The cheapest first. None is likely to spill, unless its tile of keys was asked for."""
     if not target.squad_matrix or op.backward or schedule.fused is False:
         return []
     factor_type = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
     plain = gpu_tilings.tiling_of(op, schedule, target, (1, 1, 1, 1), (1, 1, 1), factor_type)
     if not (plain.steers_by_scalars and factor_type in target.squad_matrix.types):
         return []
-    every = (x for each in _tilings(op, schedule, target, plain) for x in _candidates(op, each))
-    found = sorted((x for x in every if x.registers <= x.most_registers), key=lambda x: x.cost)
+    tilings = _tilings(op, schedule, target, plain)
+    every = (x for tiling in tilings for x in _candidates(op, tiling, target.squad_matrix))
+    excess = _SPARE_REGISTERS if schedule.key_tile else 0  # an instruction's operands cannot spill
+    likely = (x for x in every if x.registers <= x.most_registers + excess)
+    found = sorted(likely, key=lambda x: (x.registers > x.most_registers, x.cost))
     kernels = program_of(op, found[0].tiling).kernels if found else ()
     return found if any(suits_teams(kernel.body) for kernel in kernels) else []
 
@@ -84,7 +87,7 @@ def _panel_bytes(op: AttentionOp, operand: Operand, keys: int, dims: int) -> int
     return 2 * round_up(rows, STEP_DEPTH) * round_up(columns, PANEL_COLUMNS)
 
 
-def _candidates(op: AttentionOp, tiling: Tiling) -> Iterator[Candidate]:
+def _candidates(op: AttentionOp, tiling: Tiling, matrix: Matrix) -> Iterator[Candidate]:
     squads, keys = -(-tiling.query_tile // SQUAD_ROWS), round_up(tiling.key_tile, STEP_DEPTH)
     columns, persists = round_up(tiling.value_tile, 8), _is_even(op)
     computing, fetching = _REGISTERS[squads][PAGE in op.indirect]
@@ -92,16 +95,22 @@ def _candidates(op: AttentionOp, tiling: Tiling) -> Iterator[Candidate]:
     q_bytes = 2 * squads * SQUAD_ROWS * round_up(op.head_dim, PANEL_COLUMNS)
     k_bytes = _panel_bytes(op, op.k, keys, op.head_dim)
     v_bytes = _panel_bytes(op, op.v, keys, columns)
-    has_mods = bool(op.score_mod or op.mask_mod or op.mask or op.switches or op.dropout)
-    registers = _SPARE_REGISTERS + columns // 2 + keys * (3 + has_mods) // 4
+    registers = _SPARE_REGISTERS + columns // 2 + int(keys // 2 * _registers_per_score(op))
     cycles = _trip_cycles(op, squads, keys, columns, q_bytes, k_bytes + v_bytes)
     cost = cycles * -(-op.value_dim // columns) / (tiling.query_tile * tiling.key_tile)
     for late, held in itertools.product((3, 2), (2, 1) if persists else (1,)):
         turns = squads > 1 and columns <= _WIDEST // 2
-        teamwork = Teamwork(*teams, 2, late, held, takes_turns=turns, persists=persists)
+        teamwork = Teamwork(matrix, *teams, 2, late, held, takes_turns=turns, persists=persists)
         memory_bytes = held * q_bytes + teamwork.slots * k_bytes + late * v_bytes + _SIGNALS_BYTES
         waits = 1 + _SLOT_GAIN * (5 - late - held)
         yield Candidate(tiling, cost * waits, memory_bytes, registers, computing, teamwork)
+
+
+def _registers_per_score(op: AttentionOp) -> float:
+    """The score, the weight of the trip before, and what rules take on the way."""
+    if any(term.name == "lookup" for term in op.mask_mod or ()):
+        return 3
+    return 2 if op.score_mod or op.mask_mod or op.mask or op.switches or op.dropout else 1.5
 
 
 def _trip_cycles(

@@ -10,6 +10,7 @@ from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.uses import Uses, captured
 from attnc.backends.gpu.teams.ledger import Ledger
 from attnc.backends.gpu.teams.rings import Ring, Slot, can_be_fetched, sides
+from attnc.backends.targets.matrix import Matrix
 from attnc.ir import ops
 from attnc.ir.counts import round_up
 from attnc.ir.dtypes import I32
@@ -21,6 +22,7 @@ from attnc.ir.team_ops import SQUAD_ROWS, SQUAD_THREADS, STEP_DEPTH, Team
 class Teamwork:
     """The search's choices."""
 
+    matrix: Matrix
     computing: Team
     fetching: Team
     slots: int = 2  # of an operand that a loop streams
