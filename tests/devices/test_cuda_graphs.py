@@ -24,19 +24,20 @@ from attnc.runtime.arrays import torch_tensors
 from attnc.runtime.arrays.view import view_of
 from attnc.torch import flex_attention, scaled_dot_product_attention
 
+HOPPER = thorough("sm_90a")
 STAND_IN = pytest.mark.parametrize("card", ["gfx942"], indirect=True)
 ONLY_REAL = pytest.mark.parametrize("card", REAL, indirect=True)
-SLOW = pytest.mark.parametrize("card", [thorough("gfx942"), *REAL], indirect=True)
+SLOW = pytest.mark.parametrize("card", [thorough("gfx942"), HOPPER, *REAL], indirect=True)
 
 
-@pytest.fixture(params=["gfx942", *REAL])
+@pytest.fixture(params=["gfx942", HOPPER, *REAL])
 def card(request):
     with opened(request) as found:
         yield found
 
 
 def arrays(rng, queries=20, keys=37, **shape):
-    return qkv(rng, queries, keys, **{"heads": 1, "dtype": "f16"} | shape)
+    return qkv(rng, queries, keys, **{"heads": 1, "d": 64, "dtype": "f16"} | shape)
 
 
 def target_of(tensor):

@@ -32,7 +32,7 @@ from attnc.runtime.interpreter import interpret
 SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 
 
-@pytest.fixture(params=["gfx942", REAL])
+@pytest.fixture(params=["gfx942", *REAL])
 def card(request):
     with opened(request) as found:
         yield found

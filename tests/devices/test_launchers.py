@@ -1,5 +1,7 @@
 """The CUDA and HIP launchers, against a stand-in driver library. Host arrays are copied."""
 
+import json
+import pickle
 import re
 from contextlib import ExitStack
 
@@ -8,6 +10,7 @@ import pytest
 from support import stand_in
 from support.accuracy import assert_accurate, check
 from support.arrays import PLACEMENTS, pack, qkv, spaced, transposed
+from support.paths import STORED
 from support.stand_in.driver import FREE_BYTES
 
 import attnc
@@ -85,6 +88,7 @@ def test_more_than_48_kib_of_shared_memory_is_asked_for(rng, install):
     [
         ("sm_80", "sm_80", 166_912),
         ("sm_87", "sm_86", 101_376),
+        ("sm_90", "sm_90", 232_448),
         ("sm_100", "sm_90", 232_448),
         ("sm_120", "sm_90", 101_376),
         ("gfx1100", "gfx1100", 65_536),
@@ -112,6 +116,9 @@ def test_host_arrays_go_to_the_card_that_suits_the_code(rng, install):
         (["sm_75"], None, "sm_80", r"no code for Stand-in \(sm_75\), only for sm_80"),
         (["gfx1030"], None, "gfx1100", r"no code for Stand-in \(gfx1030\)"),
         (["sm_86"], None, "sm_90", 'does not run on .* target "sm_86"'),
+        (["sm_89"], None, "sm_90a", 'needs that very chip; compile for target "sm_89"'),
+        (["sm_100"], None, "sm_90a", 'needs that very chip; compile for target "sm_90"'),
+        (["sm_120"], None, "sm_90a", 'needs that very chip; compile for target "sm_90"'),
         (["gfx90a"], None, "gfx942", 'does not run on .* target "gfx90a"'),
     ],
 )
@@ -126,6 +133,70 @@ def test_a_kernel_that_needs_more_shared_memory_than_the_card_has(rng, install, 
     monkeypatch.setitem(stand_in.driver._SHARED_BYTES, "sm_86", 256)
     with pytest.raises(attnc.DeviceError, match="memory_limit=256"):
         attnc.attention(*arrays(rng), target="sm_80", schedule=SMALL)
+
+
+def test_a_card_may_have_more_shared_memory_than_the_target_that_it_borrows(rng, install):
+    driver, (q, k, v) = install("sm_87"), arrays(rng, batch=(), d=256)
+    driver._run = lambda *_: None
+    attnc.attention(q, k, v, target="sm_80", schedule=attnc.Schedule(16, 256))
+    assert driver.launches[0].shared_bytes > GPUS["sm_86"].memory_limit_bytes
+
+
+@pytest.mark.parametrize(
+    ("card", "target", "message"),
+    [
+        (
+            "sm_86",
+            "sm_90",
+            r"sm_90 does not run on .*\(sm_86\), since it needs that chip or a later",
+        ),
+        ("sm_100", "sm_90a", r"sm_90a does not run on .*\(sm_100\), since it needs that very chip"),
+        ("sm_120", "sm_90", r"bytes of shared memory, and .*\(sm_120\) has 1,024"),
+    ],
+)
+def test_a_saved_kernel_that_the_card_cannot_run(
+    rng, install, monkeypatch, tmp_path, card, target, message
+):
+    monkeypatch.setitem(stand_in.driver._SHARED_BYTES, "sm_120", 1024)
+    driver, given = install(card), arrays(rng, d=64)
+    attnc.compile(attnc.describe(*given), target).save(tmp_path / "saved")
+    with pytest.raises(attnc.DeviceError, match=message):
+        attnc.load(tmp_path / "saved")(*given)
+    assert not any("ModuleLoad" in name for name in driver.calls)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"version": 11_080}, "is for CUDA 11.8, which is too old .* release 525 or later"),
+        ({"failing": {"cuModuleLoadDataEx": 222}}, "CUDA 13.0, which is too old for this kernel"),
+        ({"objection": b"line 7;\n fatal"}, "error 218.* The driver says: line 7; fatal"),
+    ],
+)
+def test_a_driver_that_cannot_compile_the_kernel(rng, install, state, message):
+    vars(install("sm_80")).update(state)
+    with pytest.raises(attnc.DeviceError, match=message):
+        attnc.attention(*arrays(rng), target="sm_80", schedule=SMALL)
+
+
+def test_a_saved_kernel_keeps_its_boxes(rng, install, tmp_path):
+    driver, given = install("sm_90"), arrays(rng, 70, 40, batch=(), d=64)
+    kernel = attnc.compile(attnc.describe(*given), "sm_90a")
+    kernel.save(tmp_path / "saved")
+    launch = json.loads((tmp_path / "saved/manifest.json").read_text())["launch"]
+    assert {"k", "v"} <= {box["tensor"] for box in launch["boxes"]}
+    for again in (attnc.load(tmp_path / "saved"), pickle.loads(pickle.dumps(kernel))):
+        assert again._compiled.plan.to_json() == kernel._compiled.plan.to_json()
+        assert_accurate(again(*given), *given)
+    assert "cuTensorMapEncodeTiled" in driver.calls
+
+
+@pytest.mark.parametrize("card", ["sm_90", "sm_120"])
+def test_a_kernel_in_format_1_runs_on_later_cards(rng, install, card):
+    install(card)
+    given = qkv(rng, 1, 600, batch=(), d=8, dtype="f16")
+    result = attnc.load(STORED / "format_1_ptx")(*given)
+    assert_accurate(result, *given, window=(500, 0), q_offset="end")
 
 
 @BOTH

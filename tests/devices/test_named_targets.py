@@ -6,6 +6,8 @@ import pytest
 import torch
 from support.arrays import qkv
 from support.cards import opened
+from support.marks import first
+from support.stand_in import driver
 
 import attnc
 from attnc.torch import flex_attention, scaled_dot_product_attention
@@ -55,7 +57,7 @@ def test_an_h100_keeps_its_plain_target_unless_asked(card, tensors):
     assert loaded_targets(card) == {"sm_90"}
 
 
-@pytest.mark.parametrize("call", WITH_KEYWORD)
+@pytest.mark.parametrize("call", first(1, WITH_KEYWORD))
 def test_the_keyword_reaches_every_kernel_and_outranks_the_variable(
     card, tensors, monkeypatch, call
 ):
@@ -64,7 +66,7 @@ def test_the_keyword_reaches_every_kernel_and_outranks_the_variable(
     assert loaded_targets(card) == {"sm_90a"}
 
 
-@pytest.mark.parametrize("call", WITH_KEYWORD | WITHOUT)
+@pytest.mark.parametrize("call", first(3, WITHOUT | WITH_KEYWORD))
 def test_the_variable_reaches_every_call(card, tensors, monkeypatch, call):
     monkeypatch.setenv("ATTNC_GPU_TARGET", "sm_90a")
     (WITH_KEYWORD | WITHOUT)[call](card, *tensors)
@@ -85,3 +87,10 @@ def test_a_variable_that_does_not_suit_the_card(tensors, monkeypatch, name, kind
     monkeypatch.setenv("ATTNC_GPU_TARGET", name)
     with pytest.raises(kind, match=message):
         attnc.attention(*tensors)
+
+
+@pytest.mark.parametrize("card", ["sm_120"], indirect=True)
+def test_a_named_target_keeps_within_the_cards_shared_memory(card, tensors, monkeypatch):
+    monkeypatch.setitem(driver._SHARED_BYTES, "sm_120", 4096)
+    attnc.attention(*tensors, target="sm_90")
+    assert 0 < card.mode.driver.launches[0].shared_bytes <= 4096

@@ -86,5 +86,8 @@ def opened(request):
         yield Card()
         return
     library = request.getfixturevalue("stand_in_library")
-    with stand_in.installed(library, request.param) as driver, on_cards(driver) as mode:
+    if (chip := request.param) == "sm_90a":
+        request.getfixturevalue("monkeypatch").setenv("ATTNC_GPU_TARGET", chip)
+        chip = "sm_90"
+    with stand_in.installed(library, chip) as driver, on_cards(driver) as mode:
         yield StandIn(mode)
