@@ -185,10 +185,11 @@ def spoiled(array, where, value):
 
 
 @EVERYWHERE
-def test_paged_index_arrays_stay_on_the_card(rng, gpu):
+@pytest.mark.parametrize("kind", ["i4", thorough("i8")])
+def test_paged_index_arrays_stay_on_the_card(rng, gpu, kind):
     (q, k, v), lengths = arrays(rng, 1, batch=(3,)), np.array([37, 9, 20], "i4")
     k, v, table = paginate(rng, k, v, lengths, 8)
-    offsets, sinks = lengths - 2, np.array([0.25], "f2")
+    table, offsets, sinks = table.astype(kind), lengths - 2, np.array([0.25], "f2")
 
     def attend(table=table, lengths=lengths, offsets=offsets):
         *tensors, q_offset, logits = gpu.send(q, k, v, table, lengths, offsets, sinks)

@@ -34,10 +34,10 @@ class Problem:
             self._declare(builder, Tensor(name, stored, len(dims), unit_dim, name in op.results))
         # These three are optional at run time, so passing them needs no other kernel.
         self._declare(builder, Tensor("sinks", op.sum_type, 1, 0))
-        self._declare(builder, Tensor("q_offsets", INDEX, 1, 0))
-        self._declare(builder, Tensor("kv_lengths", INDEX, 1, 0))
+        self._declare(builder, Tensor("q_offsets", op.index_type, 1, 0))
+        self._declare(builder, Tensor("kv_lengths", op.index_type, 1, 0))
         for name, rank in (_INDEX_ARRAYS[dim] for dim in _INDEX_ARRAYS if dim in op.indirect):
-            self._declare(builder, Tensor(name, INDEX, rank, rank - 1))
+            self._declare(builder, Tensor(name, op.index_type, rank, rank - 1))
         is_ragged = op.indirect and not (op.mask or op.unchecked or "b" in op.static_sizes)
         if is_ragged and tiling.lists_sequences:  # optional too; `size_b` is then its length
             self._declare(builder, Tensor("sequences", INDEX, 1, 0))
@@ -183,7 +183,7 @@ class Entry:
             SLOT: lambda: here["k"] % problem.size(SLOT),
             PAGE: lambda: ops.load(
                 problem.tensors["page_table"], [self.b, here["k"] // problem.size(SLOT)]
-            ),
+            ).to(INDEX),
         }
         dims = problem.op.operands[name].dims
         here |= {axis: indirect[axis]() for dim in dims for axis in dim if axis in indirect}

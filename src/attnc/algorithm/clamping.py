@@ -77,7 +77,7 @@ class Clamped:
         ops.repeat(first, last, _TILE, fill)
 
     def _given(self, name: str, *indices: Value) -> Value:
-        return ops.load(self._tensors[name], indices)
+        return ops.load(self._tensors[name], indices).to(INDEX)
 
     def _optional(self, name: str, b: Value) -> Value:
         given = ops.present(self._tensors[name])

@@ -173,7 +173,8 @@ def _positions(
         raise InputError(f'q_offset is {offset!r}; give an integer, one per batch entry, or "end".')
     if not from_end and offset.__class__ is not int:
         batch = tuple(sizes[axis] for axis in op.names.batch)
-        offsets = per_entry("q_offset", indices("q_offset", offset), batch, "batch entry")
+        given = indices("q_offset", offset, op.index_type)
+        offsets = per_entry("q_offset", given, batch, "batch entry")
         arrays["q_offsets"] = offsets
         if not offsets.place:
             lowest, highest = extremes(offsets)

@@ -13,24 +13,37 @@ import numpy as np
 
 from attnc.calls.options import integers
 from attnc.errors import InputError
-from attnc.ir.dtypes import I64, Array
+from attnc.ir.dtypes import I32, I64, Array, DType
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
-from attnc.op.parameters import Options
-from attnc.runtime.arrays.library import is_array
+from attnc.op.parameters import Options, named
+from attnc.runtime.arrays.library import is_array, is_resident, library_of
 from attnc.runtime.arrays.numpy_arrays import from_values
 from attnc.runtime.arrays.view import MOST_LISTED, View, view_of
 from attnc.runtime.binder import live, step
+from attnc.runtime.recording import pinned
 
 
-def indices(name: str, value: Any) -> View:
-    """Dense 64-bit integers."""
+def index_type(q: View, options: Options) -> DType:
+    """I32 if all index arrays lie so on the card, where converting each would take a launch."""
+    given = [getattr(options, name) for name in named("indices") if name != "q_offset"]
+    given += [options.q_offset] * (options.q_offset.__class__ not in (int, str))
+    given = [x for x in given if x is not None]
+    if not (given and is_resident(q.owner) and all(map(is_resident, given))):
+        return I64
+    return I32 if all(pinned(x.dtype) == library_of(x).element(I32) for x in given) else I64
+
+
+def indices(name: str, value: Any, on_card: DType = I64) -> View:
+    """Dense integers. On the host they have 64 bits."""
     view = view_of(name, value) if is_array(value) else None
     if view and view.place:
         if not view.dtype.is_integer:
             raise InputError(
                 f"{name} has type {view.dtype.long_name}; give integers of at most 64 bits."
             )
-        return view_of(name, view.library.converted(value, I64))
+        if view.dtype is on_card and view.is_dense:
+            return view
+        return view_of(name, view.library.converted(value, on_card))
     if view and view.dtype.is_integer and (values := view.listed()) is not None:
         return from_values(values, view.shape, I64)
     return view_of(name, integers(name, value))
@@ -78,11 +91,11 @@ def index_arrays(
             )
     for name, dim, axis in (("q_starts", TOKEN, "q"), ("kv_starts", KV_TOKEN, "k")):
         if dim in op.indirect:
-            starts = arrays[name] = _starts(name, getattr(options, name), sizes[dim])
+            starts = arrays[name] = _starts(op, name, getattr(options, name), sizes[dim])
             sizes[axis] = sizes[dim] if starts.place else _longest(name, starts.owner, sizes[dim])
             _check_sequences(name, starts.shape[0] - 1, sizes)
     if PAGE in op.indirect:
-        table = arrays["page_table"] = indices("page_table", options.page_table)
+        table = arrays["page_table"] = indices("page_table", options.page_table, op.index_type)
         if len(table.shape) != 2:
             raise InputError(f"page_table has shape {table.shape}; it needs [batch, max_pages].")
         if options.kv_lengths is None:
@@ -107,8 +120,8 @@ def _check_sequences(name: str, count: int, sizes: dict[str, int]) -> None:
         raise InputError(f"{name} is for {count} sequences, but the call has {sizes['b']}.")
 
 
-def _starts(name: str, value: Any, tokens: int) -> View:
-    starts = indices(name, value)
+def _starts(op: AttentionOp, name: str, value: Any, tokens: int) -> View:
+    starts = indices(name, value, op.index_type)
     if len(starts.shape) != 1 or starts.empty or (starts.place and tokens and starts.shape == (1,)):
         raise InputError(
             f"{name} has shape {starts.shape}; give one start per sequence, then the end."
@@ -138,7 +151,8 @@ def _lengths(op: AttentionOp, value: Any, sizes: dict[str, int], starts: View | 
     if op.names.key is None:
         raise InputError("kv_lengths needs a key axis named k; rename it in the layout.")
     batch = tuple(sizes[axis] for axis in op.names.batch)
-    lengths = per_entry("kv_lengths", indices("kv_lengths", value), batch, "batch entry")
+    given = indices("kv_lengths", value, op.index_type)
+    lengths = per_entry("kv_lengths", given, batch, "batch entry")
     if lengths.place:
         return lengths
     lowest, highest = extremes(lengths)

@@ -29,6 +29,7 @@ from attnc.calls.prepare import by_regime, prepare
 from attnc.compiler.compile import Compiled, Request, compiled_as, compiled_exactly, compiled_op
 from attnc.compiler.file_schedule import advised
 from attnc.errors import InputError, UnsupportedError
+from attnc.ir.dtypes import I64
 from attnc.op.parameters import named, options_from
 from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 from attnc.runtime.arrays.tracers import ends_the_graph
@@ -41,6 +42,7 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     views, mods = views_of(q, k, v, given), trace_mods(given, q)
     call = prepare(views, given, mods)
     op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
+    op = replace(op, index_type=I64)  # a kernel takes index arrays of any type, from anywhere
     kept = given._replace(mask=None, out=None)
     strides = call.tensors["mask"].strides_bytes if op.mask else None
     return Description(

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from attnc.calls.bind import bind
 from attnc.calls.call import Call
+from attnc.calls.indexing import index_type
 from attnc.calls.layouts import Dims, Maps, maps_for
 from attnc.calls.mods.tracing import NO_MODS, Mods
 from attnc.calls.options import flag, has_band, switches
@@ -61,6 +62,7 @@ def prepare(views: Mapping[str, View], options: Options, mods: Mods = NO_MODS) -
         mask_mod=mods.formulas.mask_mod,
         tables=mods.table_types,
         regime=regime_for(queries, maps.group),
+        index_type=index_type(views["q"], options),
     )
     return bind(op, views, options, mods)
 
@@ -73,7 +75,7 @@ def by_regime(call: Call) -> Iterator[Call]:
     starts, group = call.tensors["q_starts"], call.sizes[GROUP]
     few = FEW_ROWS // max(group, 1)
     spans = (1, min(few, 1)), (2, few), (few + 1, call.sizes["q"])
-    found = _longest_within(spans, None if starts.place else starts.owner)
+    found = _longest_possible(spans) if starts.place else _longest_within(spans, starts.owner)
     for (fewest, _), longest in zip(spans, found, strict=True):
         if longest:
             op = replace(call.op, regime=regime_for(longest, group))
@@ -81,11 +83,17 @@ def by_regime(call: Call) -> Iterator[Call]:
             yield Call(op, call.sizes | {"q": longest}, call.tensors, scalars)
 
 
+def _longest_possible(spans: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+    """Starts on a GPU are not read, so there may be sequences of any length."""
+    tokens = spans[-1][1]
+    return tuple(
+        [min(most, tokens) if fewest <= min(most, tokens) else 0 for fewest, most in spans]
+    )
+
+
 @step
-def _longest_within(spans: Sequence[tuple[int, int]], starts: Array | None) -> tuple[int, ...]:
-    """Starts on a GPU are not read, so then there may be sequences of any length."""
-    possible = [min(most, spans[-1][1]) for _, most in spans]
-    lengths = possible if starts is None else set((starts[1:] - starts[:-1]).tolist())
+def _longest_within(spans: Sequence[tuple[int, int]], starts: Array) -> tuple[int, ...]:
+    lengths = set((starts[1:] - starts[:-1]).tolist())
     return tuple([max([x for x in lengths if a <= x <= b], default=0) for a, b in spans])
 
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple
 
 from attnc.errors import InputError, UnsupportedError
-from attnc.ir.dtypes import F32, F64, DType
+from attnc.ir.dtypes import F32, F64, I64, DType
 from attnc.lazy import lazy_property
 from attnc.op.formula import Formula
 
@@ -109,6 +109,7 @@ class AttentionOp:
     dropout: bool = False  # the seed and the rate arrive at run time
     backward: Backward | None = None
     loads_seed: bool = False  # dropout's seed lies on the card, and is not passed as numbers
+    index_type: DType = I64  # of lengths, offsets, starts and page tables; I32 only if unchecked
 
     def __post_init__(self) -> None:
         self._check_maps()

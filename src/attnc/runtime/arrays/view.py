@@ -61,11 +61,10 @@ class View(NamedTuple):
 
     def listed(self) -> list[Any] | None:
         """Its elements, if they are few, dense and on the host. NumPy is slow to start."""
-        count, dense = math.prod(self.shape), dense_strides(self.shape, self.dtype)
-        steps = zip(self.shape, self.strides_bytes, dense, strict=True)
+        count = math.prod(self.shape)
         if self.place or self.dtype not in _C_TYPES or not 0 < count <= MOST_LISTED:
             return None
-        if any(size != 1 and stride != wanted for size, stride, wanted in steps):
+        if not self.is_dense:
             return None
         values: list[Any] = live(_C_TYPES[self.dtype].from_address)(self.address)[
             live(slice)(count)
@@ -90,6 +89,13 @@ class View(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         return not any(x % self.dtype.size_bytes for x in (self.address, *self.strides_bytes))
+
+    @property
+    def is_dense(self) -> bool:
+        """And in row-major order."""
+        dense = dense_strides(self.shape, self.dtype)
+        steps = zip(self.shape, self.strides_bytes, dense, strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in steps)
 
     @property
     def is_gapless(self) -> bool:

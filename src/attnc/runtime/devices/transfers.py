@@ -41,20 +41,31 @@ def moved(views: Tensors, address: int) -> dict[str, View]:
 
 def sent(tensors: Tensors, library: Library, place: Place) -> dict[str, View]:
     """Whatever is still on the host, such as a list of lengths, goes along in one transfer."""
-    on_host = {name: step(compacted)(view) for name, view in tensors.items() if not view.place}
+    on_host = {
+        name: view if view.is_dense else step(compacted)(view)
+        for name, view in tensors.items()
+        if not view.place
+    }
     if not on_host:
         return {}
-    whole = library.view("A transfer", library.adopt(_joined(on_host), place))
+    offsets = [view.address for view in moved(on_host, 0).values()]
+    pieces = [(x.address, x.reach_bytes[1], x.owner) for x in on_host.values()]
+    joined = _joined(room_for(on_host), offsets, pieces)
+    whole = library.view("A transfer", library.adopt(joined, place))
     placed = moved(on_host, whole.address)
     return {name: view._replace(owner=whole.owner, place=place) for name, view in placed.items()}
 
 
 @step
-def _joined(views: Tensors) -> NDArray[np.uint8]:
-    whole = np.zeros(room_for(views), np.uint8)
-    for name, view in moved(views, 0).items():
-        whole[view.address :][: view.reach_bytes[1]] = bytes_of(views[name])
-    return whole
+def _joined(
+    size_bytes: int, offsets: Sequence[int], pieces: Sequence[tuple[int, int, object]]
+) -> NDArray[np.uint8]:
+    """Each piece has an address, a size and an owner."""
+    whole = bytearray(size_bytes)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(whole))
+    for offset, (address, piece_bytes, _) in zip(offsets, pieces, strict=True):
+        ctypes.memmove(start + offset, address, piece_bytes)
+    return np.frombuffer(whole, np.uint8)
 
 
 def bytes_of(view: View) -> NDArray[np.uint8]:
