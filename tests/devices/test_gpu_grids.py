@@ -106,8 +106,7 @@ def test_parts_that_a_mask_leaves_empty(rng):
     check(q, k, v, run=emulated("gfx942"), mask=mask, schedule=SMALL, return_lse=True)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("card", ["real"], indirect=True)
+@pytest.mark.parametrize("card", REAL, indirect=True)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 50_000), (5, 50_000), (64, 3000)])
 def test_long_keys_on_a_card(rng, card, queries, keys):
     given = qkv(rng, queries, keys, group=4, d=128, dtype="f16")

@@ -20,7 +20,10 @@ from attnc.op.attention_op import PAGE, Backward
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import Library, is_array, library_of
 from attnc.runtime.arrays.view import View, view_of
-from attnc.runtime.binder import bound, effect
+from attnc.runtime.binder import bound, effect, live
+
+# Whether a card's backward pass takes five products and adds atomically, rather than seven.
+_ADDS_ATOMICALLY = False
 
 
 class Gradients(NamedTuple):
@@ -172,6 +175,9 @@ def run_backward(
     operands = {f"d_{name}": of.operand for name, of in gradients.items()}
     out, d_out = (call.op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
     op = replace(call.op, out=out, regime="many", backward=Backward(d_out, **operands))
+    may_be_on_card = tensors["q"].place is not None or options.target is not None
+    if may_be_on_card and live(_may_add_atomically)(tensors["q"].library):
+        op = replace(op, unordered=True)
     scalars = call.scalars | {"all_keys": not partial}
     call = Call(op, call.sizes, tensors, scalars)
     if entries is None:
@@ -181,6 +187,10 @@ def run_backward(
         totals = in_pieces(call, gradients, entries, options)
         found = [totals[at] for at in range(len(gradients))]
     return Gradients(**dict(zip(gradients, found, strict=True)))
+
+
+def _may_add_atomically(library: Library) -> bool:
+    return _ADDS_ATOMICALLY and not library.is_deterministic()
 
 
 def by_rows(out: Any, lse: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:

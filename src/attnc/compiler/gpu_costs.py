@@ -25,6 +25,7 @@ _OPERATIONS_PER_SCORE = 8
 _TYPICAL_VISIBLE_KEYS = 1024
 _SPARE_REGISTERS = 36  # addresses, lengths and fragments on their way
 _PAD_BYTES = 16
+_ADDITION_BYTES = 8  # an atomic one reads and writes an f32 in the cache
 _STAGING_MOVES = 3  # a get, a put, and a get that is switched off
 
 
@@ -56,6 +57,9 @@ class Estimate:
         self._rows, self._keys = _extent(grid, "down", rows), _extent(grid, "across", keys)
         self._pieces = [_extent(grid, "depth", min(dims, x)) for x in depths]
         self._sums = [_extent(grid, "across", x) for x in widths]
+        # With five products, head_dim lies down the grid for the last, whose sums go to memory.
+        adds = op.unordered and target.size and widths is depths
+        self._added = _extent(grid, "down", head_dim) if adds else _Extent(0, 0)
         self._steps = -(-max(depths) // dims)
         self._sharers = 1 << len(grid.across_subgroups(grid.minor))
         self._passes_weights = matrix is None or self._sharers > 1
@@ -74,6 +78,7 @@ class Estimate:
         sums = rows * sum(x.own for x in self._sums)
         has_mods = bool(op.score_mod or op.mask_mod or op.switches or op.dropout)
         scores = rows * self._keys.own * (1.5 + has_mods / 2 + bool(op.mask) + bool(op.backward))
+        scores = max(scores, self._added.own * self._keys.own)
         if self._matrix:
             return _SPARE_REGISTERS + 4 * rows + sums + scores
         # A product is made apart from the running sum. In f32 there is also a sum of blocks, which
@@ -96,17 +101,20 @@ class Estimate:
             for x in self._sums
         ]
         weights = self._passes_weights * height * (length * (2 if self._matrix else 4) + _PAD_BYTES)
+        added = sheet(height, self._added.room) + sheet(height, length) if self._added.room else 0
         parts = 8 * height * self._sharers * (self._sharers > 1)
         is_direct = self._op.k.dtype.size_bytes == self._element_bytes
         is_async = target.copies_async and is_whole and is_direct
         underway = 0 if is_async else max(firsts + lasts) / self._grid.threads / 4
         held = self._rows.own * sum(x.own for x in self._pieces) * self._element_bytes / 4
+        held += self._added.own * height / 8
         underway *= target.unrolls
         for tactics in _tactics(self._matrix, self._subgroups, is_whole, is_async, target.unrolls):
             shared = sum(firsts + lasts) + weights * len(lasts)
             shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
             if is_whole:
                 shared = max(shared, residents) if tactics.holds else shared + residents
+            shared += added
             registers = self._registers + tactics.holds * held
             registers += underway * (2 if tactics.prefetches else 1)
             groups = min(
@@ -124,9 +132,11 @@ class Estimate:
         width, own_width = map(sum, zip(*self._sums, strict=True))
         terms = (keys.own + rows.own * (not tactics.holds)) * depth
         terms += (own_width + rows.own * self._passes_weights * len(self._sums)) * keys.room
+        if self._added.room:
+            terms += (keys.own + self._added.own * (not tactics.holds)) * rows.room
         read = grid.threads * (size * terms * _reads_per_term(grid) + 8 * rows.own * self._sharers)
         fetched = size * (keys.room * (depth + width) + rows.room * depth * (self._steps > 1))
-        products = rows.room * keys.room * (depth + width)
+        products = rows.room * keys.room * (depth + width + self._added.room)
         others = rows.room * (_OPERATIONS_PER_SCORE * keys.room + width + (12 << len(grid.minor)))
         if self._target.is_software:  # it moves each thread's words one by one; the rest is free
             return (read + _STAGING_MOVES * fetched) / size + rows.room * (keys.room + 16)
@@ -134,7 +144,7 @@ class Estimate:
             products / _MATRIX_FMAS if self._matrix else 0,
             (others + (0 if self._matrix else products)) / _PLAIN_FMAS,
             (read + fetched + self._passes_weights * 4 * rows.room * keys.room) / _SHARED_BYTES,
-            fetched / _CACHE_BYTES,
+            (fetched + _ADDITION_BYTES * keys.room * self._added.room) / _CACHE_BYTES,
         )
         busy = max(units) + (sum(units) - max(units)) * (0.4 + 0.6 / groups)
         barriers = 2 * (self._steps + tactics.overlays) + (self._sharers > 1)

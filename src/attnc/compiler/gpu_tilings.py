@@ -34,10 +34,13 @@ _COLUMNS_PER_REPEAT = 128  # scores are computed again for no narrower pieces, i
 def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
     """The cheapest first, but those likely to spill last, in the order of how much."""
     most_repeats = -(-max(op.value_dim, 1) // _COLUMNS_PER_REPEAT)
+    fewest_columns = op.value_dim / most_repeats
+    if op.unordered:  # five products need whole columns
+        fewest_columns = max(op.head_dim, op.value_dim)
 
     def rank(x: Candidate) -> tuple[int, bool, float]:
         excess = round_up(max(0, x.registers - x.most_registers), 16)
-        return excess, x.tiling.value_tile * most_repeats < op.value_dim, x.cost
+        return excess, x.tiling.value_tile < fewest_columns, x.cost
 
     return sorted(_candidates(op, schedule, target), key=rank)
 
@@ -56,6 +59,7 @@ def tiling_of(
     splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if may_split else 1)
     may_join = splits > 1 and not schedule.key_splits and not target.has_watchdog
     listed = ("q", "kv") if op.backward else ("q",) if is_many else ()
+    adds = op.unordered and bool(size)
     return Tiling(
         *sizes,
         key_splits=splits,
@@ -73,7 +77,8 @@ def tiling_of(
         masks_first=True,  # a reduction is costly
         folds_scale=bool(factor_type) and op.q.dtype is not F32,
         contracts_rows=False,  # a matrix instruction has no such form
-        accumulates_d_q=False,  # that makes too few items to fill a card
+        accumulates_d_q=adds,
+        adds_atomically=adds,  # slots would make too few items to fill a card
         lists_sequences=False,  # several launches would each leave a card part idle
         steers_by_scalars=bool(size) and is_many and not op.backward,
         stores_along_keys=True,  # a lane holds a run of keys

@@ -75,6 +75,11 @@ def put(memory: Tensor | Shared, offset: Value, value: Value, where: Operand = T
     current().add("put", [value, offset, const(where, BOOL)], [], {"memory": memory})
 
 
+def accumulate(workspace: Tensor, offset: Value, value: Value, where: Value) -> None:
+    """Add an F32 atomically. The sum can be read by the next kernel."""
+    current().add("put", [value, offset, where], [], {"memory": workspace, "adds": True})
+
+
 def copy(
     memory: Shared, offset: Value, source: Tensor, start: Value, size_bytes: int, where: Value
 ) -> None:

@@ -148,6 +148,20 @@ def store(tensor: Tensor, indices: Sequence[Operand], value: Value) -> None:
     current().add("store", [value, *places], [], {"tensor": tensor})
 
 
+def accumulate(workspace: Tensor, indices: Sequence[Value], value: Value) -> None:
+    """`workspace[indices] += value`, on a card. Other items may be adding to the same elements."""
+    value = broadcast(value.to(workspace.dtype), union(index.axes for index in indices))
+    current().add("store", [value, *indices], [], {"tensor": workspace, "adds": True})
+
+
+def rename(tile: Value, old: Axis, new: Axis) -> Value:
+    """The same elements, along another axis of the same size and extent. It is for `contract`."""
+    axes = union([tuple(axis for axis in tile.axes if axis is not old), (new,)])
+    return current().pure(
+        "rename", (broadcast(tile, (old,)),), (tile.dtype, axes), old=old, new=new
+    )
+
+
 def reduce(how: Reduction, tile: Value, *over: Axis) -> Value:
     """Combine `tile` along each axis of `over`. `max` and `min` pass over NaN."""
     for axis in over:

@@ -28,7 +28,8 @@ ELEMENTWISE |= {"fraction": 1, "scale": 2}
 
 _COMMON = {*_BASIC, "const", "param", "present", "stride", "iota", "broadcast", "for", "if"}
 LEGAL = {
-    "tile": _COMMON | {*COMPOSITE, "load", "store", "keep", "reduce", "contract", "worker"},
+    "tile": _COMMON
+    | {*COMPOSITE, "load", "store", "keep", "rename", "reduce", "contract", "worker"},
     "lane": _COMMON
     | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
     | {"regroup", "fraction", "scale", "multiply", "worker", *ON_TILES},

@@ -110,6 +110,7 @@ class AttentionOp:
     backward: Backward | None = None
     loads_seed: bool = False  # dropout's seed lies on the card, and is not passed as numbers
     index_type: DType = I64  # of lengths, offsets, starts and page tables; I32 only if unchecked
+    unordered: bool = False  # a card may sum d_q in any order, so its bits need not repeat
 
     def __post_init__(self) -> None:
         self._check_maps()

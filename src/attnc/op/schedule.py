@@ -114,6 +114,7 @@ class Tiling:
     folds_scale: bool = False  # into the exponential's argument; it needs tiles that are one block
     contracts_rows: bool = True  # the dot products of matching rows are a `contract`
     accumulates_d_q: bool = True  # items add into a workspace, which saves a sweep for d_q
+    adds_atomically: bool = False  # and they share one, in place of each having a slot
     stores_along_keys: bool = False  # unfused scores lie so, whichever way the lanes do
     lists_sequences: bool = True  # a launch may take only the sequences that an array names
     card: Card | None = field(default=None, compare=False)  # it follows from the other choices

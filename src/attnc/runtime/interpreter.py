@@ -168,6 +168,9 @@ class _Machine:
                 return sums + _products(unit, a[: unit.m, None], b[:, None]).ravel()
             case name if name in ON_TILES:
                 return self._on_tiles(op, operands)
+            case "rename":
+                order = [attrs["new"] if x is attrs["old"] else x for x in op.operands[0].axes]
+                return np.transpose(operands[0], [order.index(x) for x in op.results[0].axes])
             case "shuffle":
                 return np.concatenate(operands)[list(attrs["picks"])].squeeze()
             case "reduce":
@@ -211,7 +214,7 @@ class _Machine:
                 return memory.load(self._aligned(op.operands[: tensor.rank], axes))
             case "store":
                 value, *indices = self._aligned(op.operands, op.operands[0].axes)
-                memory.store(indices, value)
+                memory.store(indices, value + memory.load(indices) if "adds" in op.attrs else value)
             case "gather":
                 return memory.read(operands[0], op.results[0].dtype.numpy)
             case "scatter":

@@ -27,7 +27,7 @@ _SIZE_BITS, _SUSPECT_BITS = (1 << 31) - 1, (127 + 64) << 23  # of an f32, and of
 
 
 class Mending:
-    """It has the items of the sweep for d_q, and must run before others read delta."""
+    """It has the items of the kernel that stores d_q. Others may read delta once it is mended."""
 
     def __init__(self, builder: Builder, tiling: Tiling, terms: RowTerms, items: Value) -> None:
         key_tile = min(tiling.key_tile, _SHORT_TILE)
@@ -47,6 +47,13 @@ class Mending:
             sums.store(sums.swept(*reach(entry, rows), sums.zeros()))
 
         ops.when(ops.load(self._spoiled, [item]).ne(0), redo)
+
+    def mend_delta(self, entry: Entry, rows: Run) -> None:
+        """For a pass that reads delta before it has any d_q to test."""
+        is_spoiled = ops.reduce("or", _is_suspect(self._terms.load(entry, rows).delta), rows.axis)
+        ops.when(
+            is_spoiled, lambda: self._terms.store_delta(entry, rows, self._sound_terms(entry, rows))
+        )
 
     def _sound_terms(self, entry: Entry, rows: Run) -> Terms:
         """sum(d_out * out) is also sum(weights * d_weights), given all of a row's keys."""

@@ -7,13 +7,12 @@ items write to one place. In every kernel `query_tile` sizes the owned axis, and
 streamed one.
 
 Two sweeps, one for each side, take seven products. With `accumulates_d_q` there is only the one
-of `one_sweep.py`, which takes five.
+that owns keys, which takes five: see `one_sweep.py` for a CPU and `unordered_sums.py` for a card.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from attnc.algorithm.addressing import Entry, Problem, unravel
 from attnc.algorithm.backward.mask_gradient import MaskGradient
@@ -22,6 +21,7 @@ from attnc.algorithm.backward.one_sweep import OneSweep
 from attnc.algorithm.backward.retrace import Retracer, may_hide
 from attnc.algorithm.backward.row_terms import RowTerms, with_owned
 from attnc.algorithm.backward.sums import RECIPES, Sums, reach
+from attnc.algorithm.backward.unordered_sums import UnorderedSums
 from attnc.algorithm.scores import Run
 from attnc.algorithm.tiles import Tiles
 from attnc.ir.builder import Builder, building
@@ -41,16 +41,39 @@ def _has_whole_columns(op: AttentionOp, tiling: Tiling) -> bool:
 def backward(op: AttentionOp, tiling: Tiling) -> Program:
     with building() as builder:
         problem = Problem(builder, op, tiling)
-        terms = RowTerms(builder, problem, tiling)
-        if sweeps_once(op, tiling):
-            OneSweep(builder, problem, tiling, terms)
-        else:
+        if not sweeps_once(op, tiling):
+            terms = RowTerms(builder, problem, tiling)
             of_keys = [("d_k", "d_v")] if _has_whole_columns(op, tiling) else [("d_k",), ("d_v",)]
             for names in [("d_q",), *of_keys]:
                 _add_sweep(builder, problem, tiling, terms, names)
+        elif tiling.adds_atomically:
+            terms = _add_unordered(builder, problem, tiling)
+        else:
+            OneSweep(builder, problem, tiling, terms := RowTerms(builder, problem, tiling))
         if "d_mask" in op.results:
             MaskGradient(builder, problem, tiling, terms)
         return builder.finish("tile")
+
+
+class _Items:
+    """Those of a kernel that owns rows, or keys: one for each tile and piece of its columns."""
+
+    def __init__(
+        self, builder: Builder, problem: Problem, tiling: Tiling, owned: str, pieces: int = 1
+    ) -> None:
+        self._builder, self._tiling, self._owned, self._pieces = builder, tiling, owned, pieces
+        self._tiles = Tiles(problem, "q" if owned == "row" else "kv", tiling.query_tile)
+        self.count = self._tiles.count * pieces
+
+    def add_kernel(self, name: str, work: Callable[[Value, Entry, Run, Value], None]) -> None:
+        def run(item: Value) -> None:
+            index, piece = unravel(item, [self._pieces])
+            entry, tile = self._tiles.in_turn(index, self._tiling.card)
+            with_owned(
+                entry, self._owned, self._tiling, tile, lambda x: work(item, entry, x, piece)
+            )
+
+        self._builder.kernel(name, self.count, run)
 
 
 def _add_sweep(
@@ -58,11 +81,10 @@ def _add_sweep(
 ) -> None:
     """A kernel for the gradients `names`, all of one side."""
     op, owns_rows = problem.op, names[0] == "d_q"
-    tiles = Tiles(problem, "q" if owns_rows else "kv", tiling.query_tile)
     pieces = max(1, -(-getattr(op, RECIPES[names[0]][0]) // tiling.value_tile))
-    items = tiles.count * pieces
+    items = _Items(builder, problem, tiling, "row" if owns_rows else "key", pieces)
     is_unguarded = owns_rows and may_hide(op) and not tiling.guards_values
-    mending = Mending(builder, tiling, terms, items) if is_unguarded else None
+    mending = Mending(builder, tiling, terms, items.count) if is_unguarded else None
 
     def sweep(item: Value, entry: Entry, owned: Run, piece: Value) -> None:
         sums = Sums(Retracer(entry, owned, tiling, terms), names, piece)
@@ -70,12 +92,31 @@ def _add_sweep(
         if mending:
             mending.note(item, entry, owned, totals[0])
 
-    def run(work: Callable[[Value, Entry, Run, Value], None], item: Value) -> None:
-        index, piece = unravel(item, [pieces])
-        (entry, tile), name = tiles.in_turn(index, tiling.card), "row" if owns_rows else "key"
-        with_owned(entry, name, tiling, tile, lambda owned: work(item, entry, owned, piece))
-
-    name = "d_" + "".join(name.removeprefix("d_") for name in names)
-    builder.kernel(name, items, partial(run, sweep))
+    items.add_kernel("d_" + "".join(name.removeprefix("d_") for name in names), sweep)
     if mending:
-        builder.kernel("mend", items, partial(run, mending.mend))
+        items.add_kernel("mend", mending.mend)
+
+
+def _add_unordered(builder: Builder, problem: Problem, tiling: Tiling) -> RowTerms:
+    """All the kernels of the form in which items add to the same sums of d_q."""
+    d_q = UnorderedSums(builder, problem)
+    terms = RowTerms(builder, problem, tiling, d_q.clear)
+    of_rows, of_keys = (_Items(builder, problem, tiling, owned) for owned in ("row", "key"))
+    mending = Mending(builder, tiling, terms, of_rows.count) if may_hide(problem.op) else None
+
+    def sweep(item: Value, entry: Entry, keys: Run, piece: Value) -> None:
+        sums = Sums(retracer := Retracer(entry, keys, tiling, terms), ("d_k", "d_v"), piece)
+        sums.store(sums.swept(*reach(entry, keys), sums.zeros(), d_q.adder(retracer)))
+
+    def finish(item: Value, entry: Entry, rows: Run, piece: Value) -> None:
+        total = d_q.finish(entry, rows)
+        if mending:
+            mending.note(item, entry, rows, total)
+
+    if mending:
+        of_rows.add_kernel("mend_delta", lambda _, entry, rows, __: mending.mend_delta(entry, rows))
+    of_keys.add_kernel("d_qkv", sweep)
+    of_rows.add_kernel("d_q", finish)
+    if mending:
+        of_rows.add_kernel("mend", mending.mend)
+    return terms

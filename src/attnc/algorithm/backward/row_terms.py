@@ -75,7 +75,15 @@ def with_owned(
 
 
 class RowTerms:
-    def __init__(self, builder: Builder, problem: Problem, tiling: Tiling) -> None:
+    def __init__(
+        self,
+        builder: Builder,
+        problem: Problem,
+        tiling: Tiling,
+        also: Callable[[Entry, Run], None] = lambda entry, rows: None,
+    ) -> None:
+        """`also` has other things to prepare for each tile of rows."""
+        self._also = also
         self._problem, self._op, self._tiling = problem, problem.op, tiling
         self._tensors = [
             builder.declare(Tensor(name, self._op.sum_type, 1, 0, True, (all_rows(problem),)))
@@ -124,6 +132,7 @@ class RowTerms:
         for tensor, term in zip(self._tensors[:-1], terms, strict=False):
             self._store(tensor, entry, rows, term)
         self.store_delta(entry, rows, terms)
+        self._also(entry, rows)
 
     def completed(
         self, entry: Entry, rows: Run, shift: Value, excess: Value, products: Value

@@ -69,6 +69,10 @@ class Library(Protocol):
         """Whether what it now queues on a card is recorded in a graph, to be run later."""
         return False
 
+    def is_deterministic(self) -> bool:
+        """Whether its user now asks that results repeat their bits."""
+        return False
+
     def to_host(self, array: Any) -> Any:
         return array
 

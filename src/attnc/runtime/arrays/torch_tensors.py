@@ -91,6 +91,9 @@ class Torch(Library):
     def is_capturing(self) -> bool:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
+    def is_deterministic(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())
+
     def to_host(self, array: Any) -> Any:
         return array.cpu()
 

@@ -119,6 +119,8 @@ class Frame(dict[Value, Array]):
             case "get":
                 words = self._get(attrs["memory"], access_bytes(op), *operands)
                 return words.view(held_as(op.results[0].dtype)).reshape(*self.shape, -1)
+            case "put" if "adds" in attrs:
+                self._add(attrs["memory"], *operands)
             case "put":
                 value, offset, where = operands
                 self._put(attrs["memory"], spread(value, *self.shape), offset, where)
@@ -203,6 +205,17 @@ class Frame(dict[Value, Array]):
             self.shared.write(memory, access, words)
         else:
             self.run.memories[memory.name].write(access, words)
+
+    def _add(self, memory: Tensor, value: Array, offset: Array, where: Array) -> None:
+        chosen = self._chosen(where)
+        if memory.shape is None or value.dtype != np.float32:
+            raise Violation("only an f32 can be added, and only to a workspace")
+        if chosen is None or chosen.size:
+            access = self._access(memory, "write", value.itemsize, offset, chosen)
+            terms = spread(value, *self.shape).ravel()
+            self.run.memories[memory.name].add(
+                access, terms if chosen is None else terms.take(chosen)
+            )
 
     def _get_matrices(self, op: Op, offset: Array) -> Array:
         count, memory = op.results[0].lanes // 2, op.attrs["memory"]

@@ -51,11 +51,15 @@ class GlobalMemory:
     def write(self, access: Access, data: Array) -> None:
         self._bytes.view(data.dtype)[self._words(access)] = data
 
+    def add(self, access: Access, terms: Array) -> None:
+        np.add.at(self._bytes.view(terms.dtype), self._words(access), terms)
+
 
 class Workspace(GlobalMemory):
     """It starts undefined, and what one workgroup writes reaches others with the next kernel."""
 
     _UNWRITTEN, _SETTLED = 0, -1  # otherwise one more than the item that wrote it
+    _ADDED_TO = 2**31 - 1  # as if by an item that is none of them
 
     def __init__(self, name: str, shape: list[int], dtype: np.dtype[np.generic]) -> None:
         size_bytes = math.prod(shape) * dtype.itemsize
@@ -77,6 +81,13 @@ class Workspace(GlobalMemory):
         writers = self._writers.reshape(-1, access.size_bytes)
         writers[self._words(access)] = access.items[access.groups, None] + 1
         super().write(access, data)
+
+    def add(self, access: Access, terms: Array) -> None:
+        writers, words = self._writers.reshape(-1, access.size_bytes), self._words(access)
+        is_ready = np.isin(writers[words], (self._SETTLED, self._ADDED_TO))
+        access.refuse(~is_ready, f"adds to what no earlier kernel wrote in @{self._name}")
+        writers[words] = self._ADDED_TO
+        super().add(access, terms)
 
     def settle(self) -> None:
         self._writers[self._writers > 0] = self._SETTLED

@@ -96,6 +96,12 @@ class AmdWriter(GpuWriter):
             self.call("void", *_WAIT_FOR_LOADS[self.target.name[:-2]])
         return names
 
+    def add_atomically(self, value: str, pointer: str) -> None:
+        """Without these promises it would be a loop of compare and swap."""
+        self.declarations[_NOTHING] = None
+        promises = "!amdgpu.no.fine.grained.memory !2, !amdgpu.ignore.denormal.mode !2"
+        self.assign(f'atomicrmw fadd {pointer}, {value} syncscope("agent") monotonic, {promises}')
+
     def write_uniform(self, op: Op) -> str:
         (value,) = op.operands
         word = ("i32", self.bits(self.typed(value), "i32"))

@@ -65,6 +65,10 @@ class NvidiaWriter(GpuWriter):
         narrow = f"i{8 * size}"
         return self.bits((narrow, self.assign(f"trunc i32 {loaded} to {narrow}")), type_of(result))
 
+    def add_atomically(self, value: str, pointer: str) -> None:
+        text = "red.global.add.f32 [$0], $1;"
+        self.line(f'call void asm sideeffect "{text}", "l,f"({pointer}, {value})')
+
     def _fields(self, record: str, element: str, count: int) -> list[str]:
         if count == 1:
             return [record]

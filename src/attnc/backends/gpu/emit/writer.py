@@ -51,6 +51,10 @@ class GpuWriter(FunctionWriter):
     def get_global_where(self, op: Op, pointer: Typed, where: str) -> str:
         """A tensor's elements, or zeros, without a branch: that would end the run of loads."""
 
+    @abstractmethod
+    def add_atomically(self, value: str, pointer: str) -> None:
+        """To a tensor's element. Both come with their types."""
+
     def function(self) -> str:
         used = set[Value]()
         body = live(self.kernel.body, used)
@@ -168,7 +172,11 @@ class GpuWriter(FunctionWriter):
 
         def store() -> list[str]:
             pointer = " ".join(self.pointer(op.attrs["memory"], self.use(offset)))
-            self.line(f"store {' '.join(self.typed(value))}, {pointer}, align {value.size_bytes}")
+            typed = " ".join(self.typed(value))
+            if "adds" in op.attrs:
+                self.add_atomically(typed, pointer)
+            else:
+                self.line(f"store {typed}, {pointer}, align {value.size_bytes}")
             return []
 
         if where.constant:

@@ -9,6 +9,7 @@ from attnc.backends.gpu.lower.layout import Layout
 from attnc.backends.gpu.lower.multiply import Multiplication
 from attnc.backends.gpu.lower.numbers import as_operand
 from attnc.backends.gpu.lower.operands import FromRegisters, FromSheet, Reading, Source
+from attnc.backends.gpu.lower.renaming import through_sheet
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
 from attnc.backends.gpu.lower.staging import Stage, axis_in_memory, plain_load
 from attnc.ir import gpu_ops, ops
@@ -38,7 +39,8 @@ class Product:
         self._resident, self._streamed = sorted(
             contract.operands, key=lambda x: major not in x.axes
         )
-        assert self._streamed not in tied, "only the operand with the major axis may be computed"
+        # Only the operand with the major axis may be computed, unless the other has lost it.
+        assert self._streamed not in tied or self._streamed.kind == "rename"
         self._multiplication = plan = Multiplication(layout, major, minor, over)
         self._readings = {self._resident: plan.resident, self._streamed: plan.streamed}
         self.stages = {
@@ -66,6 +68,9 @@ class Product:
     def share(self, here: Elements) -> None:
         """Make a computed operand ready. Its positions past the extent must add nothing."""
         tile, reading, grid = self._resident, self._readings[self._resident], self._grid
+        if self._streamed not in self.stages:
+            moved = self._streamed, self._dtype, self._readings[self._streamed]
+            self._renamed = through_sheet(here, self._shelves, *moved)
         if tile in self.stages:
             return
         here.fill(tile, reading.over, 0)
@@ -90,7 +95,8 @@ class Product:
     def multiply(self, here: Elements, sums: list[Value] | None) -> list[Value]:
         """After `share`, and with every stage finished."""
         sums = sums or [ops.const(0, F32)] * len(here.places(self.result.axes))
-        streamed, is_staged = self._from_sheet(self._streamed), self._resident in self.stages
+        is_renamed, is_staged = self._streamed not in self.stages, self._resident in self.stages
+        streamed = self._renamed if is_renamed else self._from_sheet(self._streamed)
         resident = (self._held or self._from_sheet(self._resident)) if is_staged else self._computed
         if self._grid.instruction:
             return self._multiplication.by_matrices(resident, streamed, sums)

@@ -10,7 +10,7 @@ from attnc.backends.gpu.lower.elements import Elements, Place, Position
 from attnc.backends.gpu.lower.layout import ByThread
 from attnc.ir import gpu_ops, ops
 from attnc.ir.dtypes import BOOL, I32, INDEX, DType
-from attnc.ir.nodes import Axes, Op, Value
+from attnc.ir.nodes import Axes, Axis, Op, Value
 
 
 def address(here: Elements, access: Op, place: Place) -> Value:
@@ -103,6 +103,9 @@ def store_tile(here: Elements, store: Op) -> None:
     spare = tuple(bit for bit in grid.major + grid.minor if bit not in held)
     is_first = ByThread.along(tuple(sorted(spare))).value().eq(0)
 
+    if "adds" in store.attrs:
+        _accumulate(here, store, values, is_first)
+        return
     axis = contiguous_axis(store) if run > 1 and grid.instruction else None
     joined = runs.to_join(here, axis, run * tile.dtype.size_bytes) if axis else 1
     is_wide = is_aligned(here, store, run * joined) if run > 1 else ops.const(False, BOOL)
@@ -121,6 +124,22 @@ def store_tile(here: Elements, store: Op) -> None:
         return own
 
     _by_rows(here, tile.axes, values, put_at)
+
+
+def _accumulate(here: Elements, store: Op, values: Sequence[Value], is_first: Value) -> None:
+    """An addition that may be switched off costs a branch, so a whole tile has its own code."""
+    axes, is_whole = store.operands[0].axes, ops.const(True, BOOL)
+    edges = [x for x in axes if not isinstance(here.extent(x), int)]
+    for axis in edges:
+        is_whole &= ops.const(here.extent(axis), I32) >= here.layout.spread(axis).room
+
+    def add(tested: Sequence[Axis]) -> None:
+        inner = here.inner()
+        for place, value in zip(inner.places(axes), values, strict=True):
+            where = is_first & inner.exists(tested, place)
+            gpu_ops.accumulate(here.tensor(store), address(inner, store, place), value, where)
+
+    ops.when(is_whole, lambda: add([x for x in axes if x not in edges]), lambda: add(axes))
 
 
 def _by_rows(
