@@ -127,6 +127,7 @@ def test_a_product_reads_what_the_other_team_brought(rng, fetch, compute):
         (without(PUTS, "publish"), COMPUTE, "with no publish between"),
         (without(PUTS, "team barrier"), COMPUTE, "thread 160 wrote.* a race"),
         (PUTS.replace("signal", "all signal"), COMPUTE, "too many arrivals"),
+        (without(COPIES, "team barrier"), PUBLISHING, "before subgroup 5 has added its copies"),
         (COPIES, COMPUTE, "with no publish between"),
         (without(COPIES, "signal copies"), PUBLISHING, "copy is in flight"),
         (BOXES + ", barrier", COMPUTE, "deadlock.* the rest of the workgroup"),

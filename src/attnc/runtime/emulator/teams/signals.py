@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from attnc.ir.dtypes import Array
 from attnc.runtime.emulator.lanes import Violation
 from attnc.runtime.emulator.teams.clocks import COPIES, PUBLISHED, SEEN, THREADS, Clocks, Stamp
 
@@ -20,7 +19,8 @@ class Signal:
         self._arrivals = self._lacks_arrivals = arrivals
         self._lacks_bytes = self.phase = 0
         self._gathered = self._ended = clocks.nothing()  # messages, so far and at the last end
-        self._passed = np.zeros(clocks.subgroups, np.int32)  # when each last awaited it
+        # When each subgroup last awaited it, and last added its copies.
+        self._passed, self._added = np.zeros((2, clocks.subgroups), np.int32)
 
     def __str__(self) -> str:
         return (
@@ -59,6 +59,7 @@ class Signal:
         message, copies = self._clocks.nothing(), self._clocks.agent(COPIES, subgroup)
         message[SEEN, copies] = self._clocks.now[copies]
         self._gathered = np.maximum(self._gathered, message)
+        self._added[subgroup] = self._clocks.begin(THREADS, subgroup).time
 
     def bring(self, subgroup: int, size_bytes: int) -> Stamp:
         """Count the bytes of a box. They have come for whoever sees this phase end."""
@@ -77,12 +78,15 @@ class Signal:
             self._end_phase()
 
     def _end_phase(self) -> None:
-        late: Array = np.flatnonzero(self._passed > self._gathered[SEEN, : self._passed.size])
-        if late.size:
-            raise Violation(
-                f"phase {self.phase} of {self.name} may end before subgroup {late[0]} has passed "
-                "its last await, which would then wait for the wrong phase"
-            )
+        for times, deed in (
+            (self._passed, "passed its last await, which would then wait for the wrong phase"),
+            (self._added, "added its copies"),
+        ):
+            if (late := np.flatnonzero(times > self._gathered[SEEN, : times.size])).size:
+                raise Violation(
+                    f"phase {self.phase} of {self.name} may end before subgroup {late[0]} "
+                    f"has {deed}"
+                )
         self.phase, self._lacks_arrivals = self.phase + 1, self._arrivals
         self._ended = self._gathered.copy()
         self._ended[SEEN, self._agent] = self.phase
