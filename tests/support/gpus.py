@@ -18,7 +18,7 @@ ALL = GPUS | {
     )
 }
 # The others differ from one of these only in their shared memory, and gfx90a in its denormals.
-DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90", "sm_90a")]
+DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90")]
 
 
 class Lowered:

@@ -1,7 +1,6 @@
-"""Calls on sm_90a's kernels of two teams, as the search would first try them, or changed."""
+"""Calls on sm_90a's kernels of two teams, as the search would first try them."""
 
 from dataclasses import replace
-from functools import lru_cache
 
 from attnc.algorithm.programs import program_of
 from attnc.backends.artifact import Artifact
@@ -20,45 +19,37 @@ EMULATOR = Emulator(HOPPER, None)
 
 
 class InTeams:
-    """Like `attnc.attention`, and with no assembler to wait for. `choices` are `Teamwork`'s.
+    """Like `attnc.attention`, with no assembler to wait for. `choices` are `Teamwork`'s."""
 
-    `change` takes the lane program's kernel of teams, and gives another.
-    """
+    def __init__(self, device=EMULATOR, **choices):
+        self.device, self._choices, self._lowerings = device, choices, {}
 
-    def __init__(self, device=EMULATOR, change=None, **choices):
-        self._device, self._change, self._choices = device, change, tuple(choices.items())
-        self.kernels = []  # of teams, in the last call
+    @property
+    def kernels(self):
+        """Those of teams, among all that it has run."""
+        return [x for each in self._lowerings.values() for x in each.lane.kernels if x.has_teams]
 
     def __call__(self, q, k, v, **options):
+        return self.plan(q, k, v, **options).run()
+
+    def plan(self, q, k, v, **options):
         call, schedule = _prepared(q, k, v, options)
-        self.kernels = []
         parts = [(part, self._artifact(part.op, schedule)) for part in by_regime(call)]
-        return plan_on(self._device, call, parts).run()
+        return plan_on(self.device, call, parts)
 
     def _artifact(self, op, schedule):
-        lowering = _lowering(op, schedule, self._choices)
-        self.kernels += [kernel for kernel in lowering.lane.kernels if kernel.has_teams]
-        if self._change:
-            lowering = _changed(lowering, self._change)
-        code = b"" if self._device is EMULATOR else lowering.code
+        if (op, schedule) not in self._lowerings:
+            self._lowerings[op, schedule] = self._lowering(op, schedule)
+        lowering = self._lowerings[op, schedule]
+        code = b"" if self.device is EMULATOR else lowering.code
         signature, plan = lowering.backend.interface(lowering)
         report = {"memory_bytes": lowering.arena_bytes}
         return Artifact(HOPPER, code, signature, report, plan=plan, lower=lambda: lowering)
 
-
-@lru_cache(maxsize=8)
-def _lowering(op, schedule, choices):
-    ranked = gpu_model.ranked(op, schedule, HOPPER)
-    best = next(x for x in ranked if x.memory_bytes <= HOPPER.memory_limit_bytes)
-    tactics = best.tactics
-    if isinstance(tactics, Teamwork):
-        tactics = replace(tactics, **dict(choices))
-    return Lowering(BACKENDS["nvidia"], program_of(op, best.tiling), HOPPER, tactics)
-
-
-@lru_cache(maxsize=1)
-def _changed(lowering, change):
-    kernels = tuple(change(x) if x.has_teams else x for x in lowering.lane.kernels)
-    changed = replace(lowering)
-    changed._made.update(plan=lowering["plan"], lane=replace(lowering.lane, kernels=kernels))
-    return changed
+    def _lowering(self, op, schedule):
+        ranked = gpu_model.ranked(op, schedule, HOPPER)
+        best = next(x for x in ranked if x.memory_bytes <= HOPPER.memory_limit_bytes)
+        tactics = best.tactics
+        if isinstance(tactics, Teamwork):
+            tactics = replace(tactics, **self._choices)
+        return Lowering(BACKENDS["nvidia"], program_of(op, best.tiling), HOPPER, tactics)
