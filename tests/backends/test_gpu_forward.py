@@ -82,15 +82,19 @@ def test_a_large_batch_is_split_less_and_its_workspace_stays_small(rng):
     q, k, v = qkv(rng, 1, 8, batch=(), heads=1, d=64, dtype="f16")
     lowering = Lowered("sm_80", q, k, v).lowering
     plan = LaunchPlan.of(lowering.tile, lowering.lane)
-    for heads, parts in {1: 128, 128: 128, 2048: 8, 2**16: 1}.items():
+    parts = []
+    for heads in (1, 16, 128, 2**16):
         sizes = {"size_h": heads, "size_q": 1, "size_k": 2**17}
-        assert evaluate(plan.kernels[0].items, sizes, {}) == heads * parts
+        parts.append(evaluate(plan.kernels[0].items, sizes, {}) / heads)
         assert all(evaluate(x.shape[0], sizes, {}) <= 2**14 for x in plan.workspaces)
+    assert 128 == parts[0] > parts[1] > parts[2] > parts[3] == 1
 
 
-def test_fewer_parts_still_cover_every_key(rng):
+def test_fewer_parts_of_unfused_attention_still_cover_every_key(rng):
     q, k, v = qkv(rng, 1, 1100, heads=1, dtype="f16")
-    lowered = Lowered("sm_80", q, k, v, kv_lengths=[1100, 300])
+    lowered = Lowered(
+        "sm_80", q, k, v, kv_lengths=[1100, 300], schedule=attnc.Schedule(fused=False)
+    )
     tile = program_of(attnc.describe(q, k, v).op, replace(lowered.tiling, most_items=4))
     out = lowered.run(replace(lowered.lowering, tile=tile).lane)
     assert_accurate(out, q, k, v, kv_lengths=[1100, 300])
@@ -198,7 +202,7 @@ def test_threads_add_up_their_sums_after_the_loop(rng, target, subgroups):
     schedule = attnc.Schedule(query_tile=32, key_tile=32, subgroups=subgroups)
     lowered = Lowered(target, q, k, v, mask=mask, schedule=schedule)
     assert_accurate(lowered.run(), q, k, v, mask=mask)
-    kernel = lowered.lowering.lane.kernels[-1]
+    (kernel,) = (x for x in lowered.lowering.lane.kernels if x.name == "attend")
     loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
 
     def takers_of_exchanges(ops):
@@ -240,7 +244,7 @@ def test_every_barrier_of_the_loop_is_needed(rng, target):
     lowered = Lowered(target, *qkv(rng, 32, 96, batch=(), dtype="f16"), schedule=schedule)
     tactics = Tactics(lowered.lowering.tactics.matrix, subgroups=(2, 1))
     lane = replace(lowered.lowering, tactics=tactics).lane
-    (kernel,) = lane.kernels
+    kernel = lane.kernels[0]
     loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
     barriers = [op for op in loop.blocks[0].ops if op.name == "barrier"]
     assert len(barriers) == 2
@@ -273,7 +277,7 @@ def test_a_kernel_takes_the_first_listed_instruction_for_its_type(rng, monkeypat
     monkeypatch.setitem(GPUS, gpu.name, gpu)  # the emitter goes by what the real chip has
     q, k, v = qkv(rng, 20, 40, batch=(), heads=1, d=32, dtype=dtype)
     lowered = Lowered(gpu, q, k, v)
-    (tile,), (lane,) = lowered.lowering.tile.kernels, lowered.lowering.lane.kernels
+    tile, lane = lowered.lowering.tile.kernels[0], lowered.lowering.lane.kernels[0]
     contracts = [op for op in tile.body.walk() if op.name == "contract"]
     assert [op.operands[1].dtype.name for op in contracts] == [dtype, dtype]
     assert {op.attrs["matrix"] for op in lane.body.walk() if op.name == "mma"} == {matrix.name}
