@@ -179,6 +179,19 @@ def test_both_passes_of_a_packed_batch_launch_by_its_tokens(rng, stand_in_librar
     assert_near(found, expected, q.dtype)
 
 
+def test_a_ragged_batch_launches_by_its_tokens_with_starts_on_the_host_too(rng, stand_in_library):
+    lengths = [2, 0, 1, 70, 3, 1, 2, 1]
+    padded = qkv(rng, 70, 70, batch=(8,), heads=1, dtype="f16")
+    tensors, (starts, *_) = zip(*(pack(x, lengths) for x in padded), strict=True)
+    with stand_in.installed(stand_in_library, "gfx942") as driver, on_cards(driver) as mode:
+        card, how = StandIn(mode), {"causal": True, "return_lse": True, "schedule": SMALL}
+        result = card.fetch(*attnc.varlen_attention(*card.send(*tensors), starts, starts, **how))
+        with pytest.raises(attnc.InputError, match="decreases"):
+            attnc.varlen_attention(*card.send(*tensors), starts[::-1], starts, **how)
+    assert max(x.workgroups for x in driver.launches) == sum(lengths) // 16 + len(lengths)
+    assert_sequences(result, *padded, lengths, lengths, causal=True)
+
+
 def turns(side, cache_bytes, **options):
     """The head and the tile of each item, for 5 heads of 3 tiles."""
     op = described(1, 5, 5, 48, 48, 16, **options)

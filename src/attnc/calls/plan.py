@@ -10,7 +10,7 @@ from attnc.calls.call import Call
 from attnc.calls.headroom import check_scores_fit
 from attnc.calls.options import checked_schedule
 from attnc.calls.prepare import by_regime
-from attnc.calls.ragged import by_length
+from attnc.calls.ragged import by_length, by_tokens
 from attnc.compiler.compile import Compiled, compiled_op
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
@@ -42,6 +42,7 @@ def plan_for(call: Call, options: Options) -> Plan:
         live(check_scores_fit)(call.op, call.sizes, schedule.query_tile, target)
     card = devices.tuned_card(target, place, emulate=isinstance(name, devices.Emulated))
     request = schedule, target, target.memory_limit_bytes, card
+    call = by_tokens(call) if place and not call.op.unchecked else call
     parts = [(part, compiled_op(part.op, *request)) for part in by_regime(call)]
     return plan_on(device, call, parts)
 

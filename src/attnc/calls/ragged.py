@@ -7,6 +7,7 @@ lists change no bits, since a sequence is cut into tiles and parts by its own le
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from attnc.calls.call import Call
 from attnc.compiler.compile import Compiled
 from attnc.ir.dtypes import Array
-from attnc.op.attention_op import TOKEN
+from attnc.op.attention_op import KV_TOKEN, TOKEN
 from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.binder import step
 
@@ -40,6 +41,15 @@ def by_length(call: Call, compiled: Compiled) -> Iterator[tuple[Call, dict[str, 
         listed = view_of("sequences", sequences)
         own = {"b": listed.shape[0], "q": queries if TOKEN in call.op.indirect else sizes["q"]}
         yield call._replace(sizes=sizes | own | {"k": keys}), {"sequences": listed}
+
+
+def by_tokens(call: Call) -> Call:
+    """A card keeps to one launch. It lists the tiles, as it does for starts that lie on it."""
+    op, sizes = call.op, call.sizes
+    for tokens, longest in ((TOKEN, "q"), (KV_TOKEN, "k"))[: 2 if op.backward else 1]:
+        if tokens in op.indirect and sizes["b"] * sizes[longest] > _MOST_WASTE * sizes[tokens]:
+            return call._replace(op=replace(op, unchecked=True))
+    return call
 
 
 def _items(queries: Any, keys: Any) -> Any:
