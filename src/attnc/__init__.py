@@ -13,6 +13,7 @@ from attnc.calls.merging import merge
 from attnc.calls.mods.tracing import table
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
 from attnc.frontends.mlir import read_mlir
+from attnc.frontends.operators import define_with_torch as _define_with_torch
 from attnc.op.schedule import Schedule
 from attnc.runtime.cores import set_num_threads
 from attnc.tools.tuning import tune
@@ -39,6 +40,8 @@ __all__ = [
     "tune",
     "varlen_attention",
 ]
+
+_define_with_torch()
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -8,7 +8,6 @@ none of those is watching.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -18,10 +17,11 @@ from torch.autograd import forward_ad
 from attnc.calls import api
 from attnc.calls.dropout import Dropout
 from attnc.calls.gradients import Request, by_rows, run_backward, run_forward
+from attnc.calls.graphs.keeping import copied, drawn_seed, kept_seed
+from attnc.calls.graphs.operators import define, node
 from attnc.calls.options import real
 from attnc.errors import InputError
 from attnc.op.parameters import Options, options_from
-from attnc.runtime.arrays import torch_graph
 from attnc.runtime.arrays.library import differentiating
 from attnc.runtime.arrays.torch_tensors import unwrapped
 from attnc.runtime.arrays.tracers import ends_the_graph
@@ -116,15 +116,12 @@ def attend(
 
 @effect
 def _in_graph(tensors: tuple[Any, ...], settings: Settings) -> Any:
-    # Drawn out here, so that the operator itself is a pure function. On a card the draw is a
-    # kernel, which a CUDA graph runs again at each replay.
-    seed = torch.randint(2**63 - 1, (), device=tensors[0].device) if settings.dropout else None
+    # Drawn out here, so that the operator itself is a pure function.
+    seed = drawn_seed(tensors[0].device) if settings.dropout else None
     plain = float(settings.dropout), *settings[1:]
-    if _transformed():
-        return torch_graph.Attnc.apply(_Passes(plain), *tensors, seed)
     if _watched(tensors):
         return _forward(*tensors, seed, *plain)
-    return torch_graph.differentiate(_Passes(plain, is_direct=True), *tensors, seed)
+    return _differentiated(None, *tensors, seed, *plain)
 
 
 def _watched(arguments: Sequence[Any]) -> bool:
@@ -142,21 +139,45 @@ def _transformed() -> bool:
     return bool(is_functional or live(forward_ad)._current_level >= 0)
 
 
-@dataclass(frozen=True)
-class _Passes:
-    """Its inputs are the operator's tensors."""
+def _differentiated(below: Any, q: Any, k: Any, v: Any, mask: Any, *others: Any) -> Any:
+    """A program may change in place whatever torch's own backward pass would not have read."""
+    sinks, seed, *settings = others
+    is_recorded = differentiating(q, k, v, mask, sinks) is not None
+    is_unfused = is_recorded and _is_unfused_in_torch(q, k, v, mask, settings[0])
+    if is_recorded and mask is not None and (is_unfused or mask.dtype is torch.bool):
+        mask = copied(mask)
+    if is_unfused and below is None:  # a compiler decides for itself which inputs it keeps
+        q, k, v = copied(q), copied(k), copied(v)
+    out, lse = node(_Passes(tuple(settings), below), q, k, v, mask, sinks, seed)
+    return copied(out) if is_unfused else out, lse
 
-    settings: tuple[Any, ...]
-    is_direct: bool = False
+
+def _is_unfused_in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> bool:
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return True
+    if not q.is_cpu:
+        return q.dtype is torch.float64
+    is_odd_mask = mask is not None and (mask.requires_grad or mask.ndim == 3)
+    # Under a compiler, a comparison of symbols would become a guard.
+    (batch, _, _, dim), (v_batch, _, _, v_dim) = q.shape, v.shape
+    pairs = (batch, v_batch), (dim, v_dim), (q.stride(3), 1), (k.stride(3), 1), (v.stride(3), 1)
+    return bool(dropout or is_odd_mask or any((a != b) is True for a, b in pairs))
+
+
+class _Passes:
+    """Its inputs are the operator's tensors. Without `below`, it leaves out the dispatcher."""
+
+    def __init__(self, settings: tuple[Any, ...], below: Any) -> None:
+        self._settings, self._below = settings, below
 
     def forward(self, *tensors: Any) -> Any:
-        return (_run_forward if self.is_direct else _forward)(*tensors, *self.settings)
+        return (self._below or _run_forward)(*tensors, *self._settings)
 
     def backward(self, needed: Sequence[bool], *known: Any) -> Any:
         is_batched = any(x is not None and _is_batched(x) for x in known[2:4])
-        if self.is_direct and not (is_batched or _watched(known)):
-            return _run_backward(by_rows(*known[:4]), needed[3], *known[4:], *self.settings)
-        return _backward(*known[:4], needed[3], *known[4:], *self.settings)
+        if not (self._below or is_batched or _watched(known)):
+            return _run_backward(by_rows(*known[:4]), needed[3], *known[4:], *self._settings)
+        return _backward(*known[:4], needed[3], *known[4:], *self._settings)
 
 
 def _request(mask: Any, sinks: Any, seed: Any, *given: Any) -> Request:
@@ -175,33 +196,10 @@ def _run_backward(known: Any, of_mask: bool, q: Tensor, k: Tensor, v: Tensor, *o
     return run_backward(q, k, v, _request(*others), known, of_mask, False)
 
 
-@ends_the_graph
-def _forward_kernel(*arguments: Any) -> Any:
-    with torch.no_grad():
-        return _run_forward(*arguments)
-
-
-@ends_the_graph
 def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     """A gradient that was not asked for is empty, since an operator cannot return None."""
-    with torch.no_grad():
-        found = _run_backward(by_rows(*arguments[:4]), *arguments[4:])
+    found = _run_backward(by_rows(*arguments[:4]), *arguments[4:])
     return tuple(found.q.new_empty(0) if x is None else x for x in found)
-
-
-_forward = torch.library.custom_op(
-    "attnc::attention",
-    _forward_kernel,
-    mutates_args=(),
-    schema=f"({_INPUTS}) -> (Tensor, Tensor)",
-)
-_backward = torch.library.custom_op(
-    "attnc::attention_backward",
-    _backward_kernel,
-    mutates_args=(),
-    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, {_INPUTS}) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-)
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -222,14 +220,21 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    torch_graph.keep(ctx, _Passes(inputs[6:]), inputs[:6], output)
+def _with_kept_seed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    seed = arguments[5]
+    return arguments if seed is None else (*arguments[:5], kept_seed(seed), *arguments[6:])
 
 
-def _gradients(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Tensor | None, ...]:
-    return tuple(torch_graph.gradients(ctx, ctx.needs_input_grad, d_out, d_lse))
-
-
-_forward.register_fake(_forward_shapes)
-_backward.register_fake(_backward_shapes)
-_forward.register_autograd(_gradients, setup_context=_keep)
+_forward = define(
+    f"attention({_INPUTS}) -> (Tensor, Tensor)",
+    _run_forward,
+    _forward_shapes,
+    differentiated=_differentiated,
+    always=_with_kept_seed,
+)
+_backward = define(
+    "attention_backward(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, "
+    f"{_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward_kernel,
+    _backward_shapes,
+)

@@ -44,31 +44,17 @@ def _readable(gradient: Tensor | None) -> Tensor | None:
     return gradient.resolve_neg() if gradient.is_neg() else gradient  # asking is the quicker
 
 
-class Attnc(torch.autograd.Function):  # type: ignore[misc]
-    """Profiles and `grad_fn` show its name."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(passes: Passes, *inputs: Any) -> Any:
-        return passes.forward(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        keep(ctx, inputs[0], inputs[1:], output)
-
-    @staticmethod
-    def backward(ctx: Any, first: Any, second: Any = None) -> tuple[Tensor | None, ...]:
-        return None, *gradients(ctx, ctx.needs_input_grad[1:], first, second)
-
-    @staticmethod
-    def jvp(*_: Any) -> NoReturn:
-        raise UnsupportedError("attnc has no forward-mode derivatives; use backward() or grad().")
+def _backward(ctx: Any, first: Any, second: Any = None) -> tuple[Tensor | None, ...]:
+    return None, *gradients(ctx, ctx.needs_input_grad[1:], first, second)
 
 
-def _direct(*, gives_second: bool) -> Callable[..., Any]:
-    """As `Attnc.apply`, but of no use to torch.func, which costs a second call from torch into
-    Python and a look at the signature.
+def _jvp(*_: Any) -> NoReturn:
+    raise UnsupportedError("attnc has no forward-mode derivatives; use backward() or grad().")
+
+
+def _node(*, gives_second: bool) -> Callable[..., Any]:
+    """As `Function.apply`, but without its care for torch.func, which costs a second call from
+    torch into Python and a look at the signature.
     """
 
     def forward(ctx: Any, passes: Passes, *inputs: Any) -> Any:
@@ -76,14 +62,14 @@ def _direct(*, gives_second: bool) -> Callable[..., Any]:
         keep(ctx, passes, inputs, results)
         return results if gives_second else results[0]
 
-    methods: dict[str, Any] = {"forward": forward, "backward": Attnc.backward, "jvp": Attnc.jvp}
+    methods: dict[str, Any] = {"forward": forward, "backward": _backward, "jvp": _jvp}
     members = {name: staticmethod(method) for name, method in methods.items()}
-    node: Any = type(Attnc.__name__, (torch.autograd.Function,), members)
+    node: Any = type("Attnc", (torch.autograd.Function,), members)  # profiles show this name
     apply: Callable[..., Any] = super(torch.autograd.Function, node).apply
     return apply
 
 
-differentiate, differentiate_first = _direct(gives_second=True), _direct(gives_second=False)
+differentiate, differentiate_first = _node(gives_second=True), _node(gives_second=False)
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]
