@@ -27,7 +27,9 @@ def test_torchs_own_samples():
     assert len(samples) > 20
     for sample in samples:
         inputs, options = (sample.input, *sample.args), sample.kwargs
-        out = sdpa(*inputs, **options)
+        with patch() as calls:
+            out = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+        assert (calls.served, calls.passed) == (1, {})
         if p := options["dropout_p"]:  # no two libraries drop the same weights, so read ours back
             keys = inputs[2].shape[-2]
             picks = torch.eye(keys, inputs[2].shape[-1]).expand_as(inputs[2])

@@ -1,15 +1,12 @@
-"""`attnc.torch.scaled_dot_product_attention` and `patch`, against torch's own."""
-
-import threading
+"""`attnc.torch.scaled_dot_product_attention`, against torch's own."""
 
 import pytest
 import torch
-from support.in_torch import assert_close, gradients_of, one_thread, our_kernels, tensors  # noqa: F401
+from support.in_torch import assert_close, gradients_of, one_thread, tensors  # noqa: F401
 from support.running import run_python
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attnc
-from attnc.torch import patch
 from attnc.torch import scaled_dot_product_attention as sdpa
 
 TORCH_SDPA = torch.nn.functional.scaled_dot_product_attention
@@ -146,54 +143,6 @@ def test_bad_input(change, words, grad):
     q, k, v = tensors(Q, KV, KV, grad=grad)
     with pytest.raises(attnc.InputError, match=words):
         sdpa(**{"query": q, "key": k, "value": v, **change})
-
-
-def patched():
-    ours = torch.nn.functional.scaled_dot_product_attention is sdpa
-    assert torch.backends.mha.get_fastpath_enabled() != ours
-    return ours
-
-
-def test_patch_nests_and_survives_errors():
-    with pytest.raises(KeyError), patch():
-        with patch():
-            assert patched()
-        assert patched()
-        raise KeyError
-    assert torch.nn.functional.scaled_dot_product_attention is TORCH_SDPA
-    assert patch()(patched)()
-    assert not patched()
-
-
-def test_patches_may_end_in_any_order():
-    entered, leave = threading.Event(), threading.Event()
-    thread = threading.Thread(target=patch()(lambda: (entered.set(), leave.wait())))
-    with patch():
-        thread.start()
-        entered.wait()
-    still = patched()
-    leave.set()
-    thread.join()
-    assert still
-    assert not patched()
-
-
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@torch.no_grad()
-def test_patch_reaches_the_layers_that_have_a_fast_path():
-    layer = torch.nn.TransformerEncoderLayer(64, 4, 32, batch_first=True).eval()
-    encoder = torch.nn.TransformerEncoder(layer, 2).eval()
-    (x,) = tensors((2, 20, 64))
-    padding = torch.arange(20) >= torch.tensor([[20], [13]])
-    for layers, call in [
-        (1, lambda: layer.self_attn(x, x, x, need_weights=False)[0]),
-        (1, lambda: layer(x)),
-        (2, lambda: encoder(x, src_key_padding_mask=padding)[~padding]),
-    ]:
-        with patch(), our_kernels() as kernels:
-            out = call()
-        assert kernels.count == layers
-        assert_close(out, call())
 
 
 def test_importing_attnc_imports_no_optional_package():

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -69,11 +70,12 @@ def assert_close(got, expected, tolerance=2e-5):
 @contextlib.contextmanager
 def our_kernels():
     """Counts the kernels that attnc launches in the block, and fails if there were none."""
-    seen, run = SimpleNamespace(count=0), processor._take  # each launch takes its scratch once
+    seen, run = SimpleNamespace(count=0), processor._take  # each launch takes its scratch
 
-    def counting(*arguments, **keywords):
-        seen.count += 1
-        return run(*arguments, **keywords)
+    def counting(size_bytes):
+        # A short launch asks for none, and asks again if what it got was too small.
+        seen.count += not size_bytes or sys._getframe(1).f_code.co_name != "_run_short"
+        return run(size_bytes)
 
     with mock.patch.object(processor, "_take", counting):
         yield seen

@@ -8,6 +8,7 @@ none of those is watching.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -21,6 +22,7 @@ from attnc.calls.graphs.keeping import copied, drawn_seed, kept_seed
 from attnc.calls.graphs.operators import define, node
 from attnc.calls.options import real
 from attnc.errors import InputError
+from attnc.frontends.torch.counting import Blocks, count_served
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import differentiating
 from attnc.runtime.arrays.torch_tensors import unwrapped
@@ -108,6 +110,7 @@ def attend(
         out, lse = results[0], results[1] if needs_lse else None
     else:
         out, lse = _attend(q, k, v, settings.options(mask, sinks)), None
+        count_served()
     if order is None:
         return out, lse
     axes = order.index("b"), order.index("h"), order.index("q")
@@ -169,6 +172,7 @@ class _Passes:
 
     def __init__(self, settings: tuple[Any, ...], below: Any) -> None:
         self._settings, self._below = settings, below
+        self.again = Blocks.second_derivatives and partial(Blocks.second_derivatives, settings)
 
     def forward(self, *tensors: Any) -> Any:
         return (self._below or _run_forward)(*tensors, *self._settings)
@@ -188,7 +192,9 @@ def _request(mask: Any, sinks: Any, seed: Any, *given: Any) -> Request:
 
 @bound
 def _run_forward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Any:
-    return run_forward(q, k, v, _request(*others))
+    results = run_forward(q, k, v, _request(*others))
+    count_served()
+    return results
 
 
 @bound

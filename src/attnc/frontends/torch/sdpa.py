@@ -10,9 +10,9 @@ from torch import Tensor
 
 from attnc.errors import InputError
 from attnc.frontends.torch.custom_op import Settings, attend, front_end
-from attnc.frontends.torch.tensors import autocast, check_dense
+from attnc.frontends.torch.tensors import autocast, check_dense, is_symbolic, surely
 
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def scaled_dot_product_attention(
@@ -30,11 +30,11 @@ def scaled_dot_product_attention(
 
     As there, `is_causal` puts the first query on the first key. With `attn_mask`, both apply.
     """
-    return _sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 @front_end
-def _sdpa(
+def sdpa(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -45,12 +45,12 @@ def _sdpa(
     enable_gqa: bool,
 ) -> Tensor:
     q_offset = 0
-    if attn_mask is not None and attn_mask.__class__ is not Tensor and _is_causal_bias(attn_mask):
+    if attn_mask is not None and attn_mask.__class__ is not Tensor and is_causal_bias(attn_mask):
         q_offset = _offset_of(attn_mask, query, key, is_causal)
         attn_mask, is_causal = None, True
     check_dense(query=query, key=key, value=value, attn_mask=attn_mask)
     q, k, v, mask = autocast(query, key, value, attn_mask)
-    if not q.dtype == k.dtype == v.dtype or q.dtype not in _TYPES:
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in TYPES:
         raise InputError(
             f"query, key and value have types {q.dtype}, {k.dtype} and {v.dtype}; convert them "
             "all to one of float32, bfloat16, float16 and float64."
@@ -61,7 +61,7 @@ def _sdpa(
     if not _nothing_broadcasts(q, k, v, enable_gqa):
         k, v = _with_shared_heads(q, k, v, enable_gqa)
     # Models `view` the result, so it lies as torch's would: like the query, where torch is fused.
-    elif not q.is_contiguous() and (q.is_cuda or (not dropout_p and q.shape[3] == v.shape[3])):
+    elif not _is_contiguous(q) and (q.is_cuda or (not dropout_p and q.shape[3] == v.shape[3])):
         order = _order_of(q)
     settings = Settings(dropout_p, scale, None, 0 if is_causal else None, q_offset, None, order)
     return attend(q, k, v, mask, None, settings)[0]
@@ -78,7 +78,7 @@ def _nothing_broadcasts(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bo
     return alike
 
 
-def _is_causal_bias(mask: object) -> bool:
+def is_causal_bias(mask: object) -> bool:
     """torch's `causal_lower_right` and `causal_upper_left`, which hold no elements."""
     module = sys.modules.get("torch.nn.attention.bias")
     return module is not None and isinstance(mask, module.CausalBias)
@@ -117,11 +117,21 @@ def _with_shared_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tup
     return k, v
 
 
+def _is_contiguous(q: Tensor) -> bool:
+    """In a graph the strides alone decide, since the answer for a length of 1 would be a guard."""
+    return not is_symbolic(q) and bool(q.is_contiguous())
+
+
 def _order_of(q: Tensor) -> str | None:
     """Batch, heads and queries from outermost to innermost. None if that is how they stand."""
     batch, heads, queries, _ = q.stride()
-    if not (batch > 0 and heads > 0 and queries > 0):
+    if surely(batch == 0) or surely(heads == 0) or surely(queries == 0):
         return None
-    if heads >= queries:
-        return None if batch >= heads else "hbq" if batch >= queries else "hqb"
-    return "bqh" if batch >= queries else "qbh" if batch >= heads else "qhb"
+    if _outside(heads, queries):
+        return None if _outside(batch, heads) else "hbq" if _outside(batch, queries) else "hqb"
+    return "bqh" if _outside(batch, queries) else "qbh" if _outside(batch, heads) else "qhb"
+
+
+def _outside(stride: int, other: int) -> bool:
+    """A length that hangs on data may be 0, so strides are also compared as multiples."""
+    return surely(stride >= other) or (not surely(stride < other) and surely(stride % other == 0))

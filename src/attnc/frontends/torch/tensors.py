@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -19,6 +20,38 @@ def untraced(function: Callable[P, T]) -> Callable[P, T]:
     # Unlike `torch.compiler.disable`, this does not import the compiler until the first call.
     wrapped: Callable[P, T] = torch._disable_dynamo(function)
     return wrapped
+
+
+def while_tracing(function: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compile` calls this function as it traces, and its graph keeps only the result."""
+    # As `torch.compiler.assume_constant_result`, which would import the compiler.
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether its lengths may be those of a graph's example."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return tensor.__class__ is not Tensor and bool(tensor._has_symbolic_sizes_strides)
+
+
+def is_example() -> bool:
+    """Whether this call may be recorded, or its tensors hold no values that can be read."""
+    if torch.compiler.is_compiling():
+        return True
+    native = torch._C
+    is_wrapped = native._len_torch_dispatch_stack() or native._are_functorch_transforms_active()
+    return bool(is_wrapped or native._is_tracing())
+
+
+def surely(condition: bool) -> bool:
+    """False if it depends on the lengths that a graph will be given. Asking adds no guard."""
+    if not torch.compiler.is_dynamo_compiling() and condition.__class__ is not torch.SymBool:
+        return condition is True  # torch.jit.trace gives lengths as tensors
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return bool(statically_known_true(condition))
 
 
 def check_dense(**tensors: Tensor | None) -> None:
@@ -57,3 +90,11 @@ def autocast(q: Tensor, *others: Tensor | None) -> tuple[Tensor, ...]:
         x.to(narrow) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
         for x in (q, *others)
     )
+
+
+@while_tracing
+def is_for_onnx() -> bool:
+    """Whether either of torch's ONNX exporters is at work."""
+    onnx = sys.modules.get("torch.onnx")
+    is_traced = torch.compiler.is_exporting() or torch._C._is_tracing()
+    return bool(is_traced and onnx is not None and onnx.is_in_onnx_export())

@@ -31,7 +31,8 @@ def gradients(ctx: Any, needs: Sequence[bool], first: Any, second: Any) -> list[
     first, second = _readable(first), None if second is None else _readable(second)
     known = out, lse, torch.zeros_like(out) if first is None else first, second, *inputs
     if torch.is_grad_enabled() or _is_transformed():
-        found = _Gradients.apply(partial(ctx.passes.backward, needs), *known)
+        again = getattr(ctx.passes, "again", None)
+        found = _Gradients.apply(partial(ctx.passes.backward, needs), again, *known)
     else:
         found = ctx.passes.backward(needs, *known)
     return [x if is_needed else None for x, is_needed in zip_longest(found, needs)]
@@ -73,23 +74,32 @@ differentiate, differentiate_first = _node(gives_second=True), _node(gives_secon
 
 
 class _Gradients(torch.autograd.Function):  # type: ignore[misc]
-    """Lets `create_graph=True` pass, and fails only if a second derivative is then taken."""
+    """Lets `create_graph=True` pass, and fails only if a second derivative is then taken.
+
+    Passes that have `again` give that derivative, from the same inputs and the new gradients.
+    """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(backward: Callable[..., Sequence[Any]], *known: Any) -> Any:
+    def forward(backward: Callable[..., Sequence[Any]], _again: Any, *known: Any) -> Any:
         return tuple(backward(*known))
 
     @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], _: Any) -> None:
+        _, ctx.again, *known = inputs
+        if ctx.again:
+            ctx.save_for_backward(*known)
 
     @staticmethod
-    def backward(*_: Any) -> NoReturn:
+    def backward(ctx: Any, *outer: Any) -> tuple[Tensor | None, ...]:
+        if not ctx.again:
+            _Gradients.jvp()
+        return None, None, *ctx.again(ctx.saved_tensors, outer)
+
+    @staticmethod
+    def jvp(*_: Any) -> NoReturn:
         raise UnsupportedError(
             "attnc has no second derivatives; use torch's math back end for this call, or write "
             "this attention with torch's own operations."
         )
-
-    jvp = backward
