@@ -10,9 +10,10 @@ from torch import Tensor
 
 from attnc.errors import InputError
 from attnc.frontends.torch.custom_op import Settings, attend, front_end
-from attnc.frontends.torch.tensors import autocast, check_dense
+from attnc.frontends.torch.formula import formula
+from attnc.frontends.torch.tensors import autocast, check_dense, is_for_onnx, is_symbolic, surely
 from attnc.frontends.transformers.keywords import refuse_unread
-from attnc.frontends.transformers.lazy_mask import Band, LazyMask
+from attnc.frontends.transformers.lazy_mask import Band, LazyMask, inside
 
 _attend = front_end(attend)
 
@@ -46,10 +47,13 @@ def attention_forward(
     if attention_mask is None:
         # A layer that says nothing, such as Mllama's cross attention, sees every key, as in eager.
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        mask, band = None, _implied_band(causal, sliding_window, queries, keys)
+        mask, band = _implied(causal, sliding_window, query, key)
     else:
         mask, band = _read(attention_mask, queries, keys)
-    check_dense(query=query, key=key, value=value, attention_mask=mask)
+    # A meta tensor has no memory for a kernel, and ONNX has no name for one.
+    is_spelled_out = query.is_meta or is_for_onnx()
+    if not is_spelled_out:
+        check_dense(query=query, key=key, value=value, attention_mask=mask)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _joined(mask, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, key))
     if position_bias is not None:
@@ -57,26 +61,40 @@ def attention_forward(
     q, k, v = autocast(query, key, value)
     if not q.dtype == k.dtype == v.dtype:
         q = q.to(torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype)))
-    order = "bqh" if queries != 1 and q.shape[0] == k.shape[0] == v.shape[0] else None
+    is_alike = surely(q.shape[0] == k.shape[0]) and surely(q.shape[0] == v.shape[0])
+    order = "bqh" if is_alike and not surely(queries == 1) else None
     settings = Settings(dropout, scaling, band.left, band.right, band.q_offset, softcap, order)
     s_aux = None if s_aux is None else s_aux.reshape(-1)
-    out, lse = _attend(q, k, v, mask, s_aux, settings, sinks is not None)
+    lse: Tensor | None
+    if is_spelled_out:
+        out, lse = formula(q, k, v, mask, s_aux, settings)
+    else:
+        out, lse = _attend(q, k, v, mask, s_aux, settings, sinks is not None)
     if sinks is not None and lse is not None:  # the keys' share of the weight
         sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
         out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 
-def _implied_band(causal: bool, window: Any, queries: int, keys: int) -> Band:
+def _implied(causal: bool, window: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None, Band]:
     """As in the sdpa back end: one query is the newest token, and several start the sequence."""
     left = right = None
     if isinstance(window, tuple | list):  # as FlashAttention counts, where -1 is no bound
         left, right = (None if side < 0 else side for side in window)
     elif window is not None:
         left = right = window - 1
-    if queries != 1:
-        return Band(left, 0 if causal else right)
-    return Band() if left is None else Band(left, None, keys - 1)
+    band, queries, keys = Band(left, 0 if causal else right), q.shape[2], k.shape[2]
+    if band.left is None and band.right is None:
+        return None, band
+    if surely(queries == 1):
+        return None, Band() if left is None else Band(left, None, keys - 1)
+    # An exported graph may be given one query, whatever its example had. torch.compile has guards.
+    is_open = torch._C._is_tracing() or (torch.compiler.is_exporting() and is_symbolic(q))
+    if not is_open or surely(queries == keys):
+        return None, band
+    rows, columns = (torch.arange(x, device=q.device) for x in (queries, keys))
+    rows = rows + (rows[-1] == 0) * columns[-1]
+    return inside(band, rows, columns), Band()
 
 
 def _read(mask: Tensor, queries: int, keys: int) -> tuple[Tensor | None, Band]:
@@ -90,7 +108,7 @@ def _read(mask: Tensor, queries: int, keys: int) -> tuple[Tensor | None, Band]:
         if mask.dense is None and rows == queries and columns == keys:
             return mask.keep if mask.padded else None, mask.band
         mask = mask.clone() if mask.requires_grad else mask.elements()
-    return mask[..., :keys] if mask.shape[3] > keys else mask, Band()
+    return mask if surely(mask.shape[3] <= keys) else mask[..., :keys], Band()
 
 
 def _joined(mask: Tensor | None, other: Tensor) -> Tensor:

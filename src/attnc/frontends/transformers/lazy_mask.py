@@ -82,10 +82,15 @@ class LazyMask(Tensor):  # type: ignore[misc]
 
 def additive(shape: Sequence[int], dtype: torch.dtype, keep: Tensor, band: Band) -> Tensor:
     queries, keys = (torch.arange(size, device=keep.device) for size in shape[2:])
-    position = queries[:, None] + band.q_offset
-    if band.left is not None:
-        keep = keep & (position - band.left <= keys)
-    if band.right is not None:
-        keep = keep & (keys <= position + band.right)
     zeros = torch.zeros(shape, dtype=dtype, device=keep.device)
-    return zeros.masked_fill(~keep, torch.finfo(dtype).min)
+    return zeros.masked_fill(~(keep & inside(band, queries, keys)), torch.finfo(dtype).min)
+
+
+def inside(band: Band, queries: Tensor, keys: Tensor) -> Tensor:
+    """For these indices, whether each pair lies in the band."""
+    position, found = queries[:, None] + band.q_offset, keys >= 0
+    if band.left is not None:
+        found = found & (position - band.left <= keys)
+    if band.right is not None:
+        found = found & (keys <= position + band.right)
+    return found
