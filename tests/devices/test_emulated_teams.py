@@ -10,6 +10,7 @@ from support.dropout import check_dropout, mask_of
 from support.marks import first
 from support.ptx.card import InterpretedCard
 from support.random_calls import pick
+from support.random_masks import random_mask
 from support.sequences import EVERYTHING, assert_sequences
 from support.teams import EMULATOR, HOPPER, InTeams
 
@@ -97,6 +98,20 @@ def test_a_mask_with_skipped_tiles_and_hidden_nan(rng, device):
     mask[:, :40] = mask[:, 100:230] = mask[3] = False
     k[:, 100:230] = np.nan
     check_in_teams(q, k, v, device, mask=mask, schedule=attnc.Schedule(key_tile=32))
+
+
+@pytest.mark.parametrize("seed", first(1, range(12)))
+def test_random_masks(seed):
+    rng, run = np.random.default_rng(seed), InTeams(persists=bool(seed % 2))
+    (mod, eager), arrays = random_mask(rng), qkv(rng, 130, 130, heads=1, dtype="f16")
+    out = run(*arrays, mask_mod=mod, schedule=attnc.Schedule(64, 16))
+    assert_accurate(out, *arrays, mask_mod=eager, oracle=plain)
+    assert run.kernels
+
+
+@pytest.mark.parametrize("batch", first(1, [[2, 1, 2], [2, 2]]))
+def test_as_many_axes_as_a_box_can_have_and_more(rng, device, batch):
+    check_in_teams(*qkv(rng, 40, 90, batch=batch, dtype="f16"), device)
 
 
 @pytest.mark.parametrize("splits", [2, 7])
