@@ -12,6 +12,7 @@ import attnc
 
 BARE, LIST, TENSOR = np.arange(9.0), [1.0, 2.0], torch.ones(9, 9)
 TABLE, EMPTY = attnc.table(np.ones((9, 9))), attnc.table(np.ones(0))
+LONG, NORMED = torch.ones(9, 1025), torch.nn.Embedding(9, 2, max_norm=1)
 
 SCORE_MODS = [
     (lambda s, b, h, p, key: s if p > key else -s, "where"),
@@ -24,18 +25,27 @@ SCORE_MODS = [
     (lambda s, b, h, p, key: math.exp(s), "NumPy's or torch's"),
     (lambda s, b, h, p, key: s + int(p), "Python number"),
     (lambda s, b, h, p, key: s + p.item(), "`item` cannot be traced"),
-    (lambda s, b, h, p, key: np.arctan(s), "`arctan` cannot be traced.*table"),
-    (lambda s, b, h, p, key: torch.erf(s), "`erf` cannot be traced"),
+    (lambda s, b, h, p, key: np.spacing(s), "`spacing` cannot be traced.*table"),
+    (lambda s, b, h, p, key: torch.lgamma(s), "`lgamma` cannot be traced"),
     (lambda s, b, h, p, key: s.softmax(-1), "`softmax` cannot be traced"),
     (lambda s, b, h, p, key: s - s.max(), "`max` cannot be traced with these arguments"),
     (lambda s, b, h, p, key: s - torch.max(s, dim=-1), "no axis"),
-    (lambda s, b, h, p, key: s - s.max(-1).values, "`values` cannot be traced"),
+    (lambda s, b, h, p, key: s - s.max(-1).values, "one score at a time"),
     (lambda s, b, h, p, key: s + BARE, "whole array.*index"),
     (lambda s, b, h, p, key: s + TENSOR[p], "every dimension"),
-    (lambda s, b, h, p, key: s + TENSOR[p].sum(), "`sum`; give an index for every dimension"),
+    (lambda s, b, h, p, key: s + TENSOR[p].median(), "`median` cannot be traced"),
+    (lambda s, b, h, p, key: s + TENSOR[p] @ TENSOR[key, :4], r"shapes \(9,\) and \(4,\)"),
+    (lambda s, b, h, p, key: s + TENSOR[p].sum(2), "IndexError"),
+    (lambda s, b, h, p, key: s + LONG[p].sum(), "1024 elements"),
+    (lambda s, b, h, p, key: s + TABLE.sum(), "before the mod runs"),
+    (lambda s, b, h, p, key: s + (TENSOR[p] * 2)[s], "single integer"),
+    (lambda s, b, h, p, key: s + torch.bucketize(p, TENSOR), "one row"),
+    (lambda s, b, h, p, key: s + NORMED(p)[0], "max_norm"),
+    (lambda s, b, h, p, key: s + p.mul_(0.5), "float32 into int64 in place"),
+    (lambda s, b, h, p, key: s + torch.zeros(()).add_(p), "into an array"),
     (lambda s, b, h, p, key: s + np.float32(p), "astype"),
     (lambda s, b, h, p, key: s + TABLE[p, key, h], "3 indices"),
-    (lambda s, b, h, p, key: s + TABLE[p, 1:][key], "slice the array before"),
+    (lambda s, b, h, p, key: s + TABLE[p, 9:][key], "empty slice"),
     (lambda s, b, h, p, key: s + TABLE[p / 2, key], "must be an integer"),
     (lambda s, b, h, p, key: s + TABLE[0.5, 1], "must be an integer"),
     (lambda s, b, h, p, key: s + EMPTY[key], "empty"),

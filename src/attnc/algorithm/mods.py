@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from attnc.algorithm.addressing import Problem
+from attnc.algorithm.special import OF_FLOATS
 from attnc.ir import ops
 from attnc.ir.builder import COMPARISONS, current
 from attnc.ir.derivatives import slope_of
-from attnc.ir.dtypes import BOOL, BY_NAME, F64, I32, I64, DType
+from attnc.ir.dtypes import BOOL, BY_NAME, F32, F64, I32, I64, U64, DType
 from attnc.ir.nodes import Value
-from attnc.op.formula import SMALL, Formula, Term
+from attnc.op.formula import INEXACT, SMALL, Formula, Term, working_type
 
 Range = tuple[float, float]
 _SMALL: Range = (-SMALL, SMALL)
@@ -40,18 +41,20 @@ def formula_slope(
     problem: Problem, formula: Formula, leaf: Callable[[Term], Value], score_slope: Value
 ) -> Value:
     """The slope of the formula's result, where that of the score is `score_slope`."""
-    floats = problem.op.sum_type  # whatever comes from the score has this type
-    values = [_in_type(x, floats).value for x in _results(problem, formula, leaf)]
+    values = [x.value for x in _results(problem, formula, leaf)]
     slopes: list[Value | None] = []
     for term, value in zip(formula, values, strict=True):
         known = [slopes[each] for each in term.inputs]
-        if term.kind != "float" or term.name == "score":
+        if term.kind != "float" or term.name == "score" or not any(x is not None for x in known):
             slopes.append(score_slope if term.name == "score" else None)
-        elif term.name in ("narrow", "steer"):
-            slopes.append(known[-1])
-        else:
-            slopes.append(slope_of(term.name, value, [values[i] for i in term.inputs], known))
-    return ops.const(0 if slopes[-1] is None else slopes[-1], floats)
+            continue
+        floats = value.dtype
+        known = [None if x is None else narrowed(x, floats) for x in known]
+        operands = [_in_type(_Ranged(values[each]), floats).value for each in term.inputs]
+        passes = term.name in ("narrow", "steer")
+        slopes.append(known[-1] if passes else slope_of(term.name, value, operands, known))
+    floats = problem.op.sum_type
+    return ops.const(0, floats) if slopes[-1] is None else narrowed(slopes[-1], floats)
 
 
 def _results(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) -> list[_Ranged]:
@@ -62,10 +65,57 @@ def _results(problem: Problem, formula: Formula, leaf: Callable[[Term], Value]) 
             value = leaf(term)
             results.append(_coordinate(value) if term.kind == "int" else _Ranged(value))
             continue
+        inputs = [results[each] for each in term.inputs]
+        if term.type:
+            results.append(_typed(problem, term, inputs, working_type(formula, term)))
+            continue
         floats = F64 if position in decisive else problem.op.sum_type
-        inputs = [_in_type(results[each], floats) for each in term.inputs]
+        if term.name != "narrow":
+            inputs = [_in_type(x, floats) for x in inputs]
         results.append(_term(problem, term, inputs, floats))
     return results
+
+
+def _typed(problem: Problem, term: Term, inputs: list[_Ranged], floats: DType) -> _Ranged:
+    """An operation that names its type."""
+    dtype = term.type
+    assert dtype
+    if dtype is U64 and any(x.range[0] < 0 for x in inputs if x.value.dtype is not BOOL):
+        return _unsigned(problem, term, inputs)
+    if dtype.is_integer:
+        return _through(_term(problem, term, inputs, floats), dtype, I64)
+    inputs = [_Ranged(_as_float(x.value, floats)) if x.value.dtype.is_float else x for x in inputs]
+    if dtype is F32 and term.name in INEXACT:  # the nearest f32 is what libraries nearly all give
+        inputs, floats = [_Ranged(x.value.to(F64)) for x in inputs], F64
+    result = _term(problem, term, inputs, floats)
+    if term.kind != "float" or dtype is floats:
+        return result
+    return _Ranged(result.value.to(dtype).to(F32))
+
+
+def _unsigned(problem: Problem, term: Term, inputs: list[_Ranged]) -> _Ranged:
+    if term.name == "abs":
+        return inputs[0]
+    if term.name not in ("lt", "le", "min", "max", "floordiv", "mod", "shr"):
+        return _term(problem, term, inputs, F64)
+    operands = [x.value.to(I64).bits_as(U64) for x in inputs]
+    if term.name == "shr":
+        value, count = operands
+        result = ops.where(count < 64, value >> (count & 63), 0)
+    else:
+        result = current().apply(term.name, *operands, wraps=True)
+    return _Ranged(result if term.kind == "bool" else result.bits_as(I64))
+
+
+def _through(x: _Ranged, narrow: DType, dtype: DType) -> _Ranged:
+    if narrow.is_integer and (_holds(narrow, x.range) or narrow is U64):
+        return x
+    return _converted(current().apply("cast", x.value, dtype=narrow, wraps=True), dtype)
+
+
+def _as_float(x: Value, dtype: DType) -> Value:
+    """A constant has kept all of its digits."""
+    return x.to(dtype) if x.constant is None else ops.const(x.constant, dtype)
 
 
 def _decisive(problem: Problem, formula: Formula) -> set[int]:
@@ -83,7 +133,7 @@ def _decisive(problem: Problem, formula: Formula) -> set[int]:
     decisive: set[int] = set()
     for position, term in reversed(list(enumerate(formula))):
         decides = term.kind != "float" or term.name in ("floor", "floordiv", "mod")
-        if position not in coarse and (decides or position in decisive):
+        if position not in coarse and not term.type and (decides or position in decisive):
             decisive.update([position, *term.inputs])
     return decisive
 
@@ -139,28 +189,19 @@ def _term(problem: Problem, term: Term, inputs: list[_Ranged], floats: DType) ->
         case "cast":
             return _converted(values[0], dtype)
         case "narrow":
-            narrow = BY_NAME[str(term.detail)]
-            if narrow.is_integer and _holds(narrow, inputs[0].range):
-                return inputs[0]
-            return _converted(current().apply("cast", values[0], dtype=narrow, wraps=True), dtype)
+            return _through(inputs[0], BY_NAME[str(term.detail)], dtype)
+        case "pow":
+            return _power(*inputs)
         case "min" | "max" if dtype.is_float:
             first = values[0]
             return _Ranged(ops.where(first.ne(first), first, current().apply(term.name, *values)))
-        case "floordiv" | "mod" if dtype.is_float:
-            return _Ranged(_float_divmod(*values)[term.name == "mod"])
+        case name if name in OF_FLOATS and dtype.is_float:
+            return _Ranged(OF_FLOATS[name](*values))
     if values[-1].dtype.is_integer:
         return _integer(term.name, inputs)
     if term.name in ("add", "sub", "mul", "div") and dtype.is_float:
         return _Ranged(current().apply(term.name, *values, meets_infinity=True))
     return _Ranged(current().apply(term.name, *values))
-
-
-def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """`a / b` may round up to a whole number, as 1 / 0.1 does. The remainder's sign shows it."""
-    whole = current().apply("floor", a / b)
-    rest = ops.where(whole.eq(0), a, ops.fma(-whole, b, a))
-    too_far = ops.where(b > 0, rest < 0, rest > 0)
-    return ops.where(too_far, whole - 1, whole), ops.where(too_far, rest + b, rest)
 
 
 def _converted(value: Value, dtype: DType) -> _Ranged:
@@ -209,6 +250,18 @@ def _integer(name: str, inputs: list[_Ranged]) -> _Ranged:
     if name in COMPARISONS or not _holds(I64, reach):
         return _Ranged(result)
     return _fitted(result, reach)
+
+
+def _power(base: _Ranged, exponent: _Ranged) -> _Ranged:
+    """It wraps. A negative exponent gives the whole part."""
+    x, y = base.value.to(I64), exponent.value
+    result, square = ops.const(1), x
+    for bit in range(int(exponent.range[1]).bit_length()):
+        factor = ops.where((y & 1 << bit).ne(0), square, 1)
+        result = current().apply("mul", result, factor, wraps=True)
+        square = current().apply("mul", square, square, wraps=True)
+    inverse = ops.where(x.eq(1) | x.eq(-1), ops.where((y & 1).ne(0), x, 1), 0)
+    return _Ranged(ops.where(y < 0, inverse, result))
 
 
 def _shifted(name: str, value: Value, count: Value) -> Value:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from attnc.backends.periodic import fmod, sine
 from attnc.ir import ops
 from attnc.ir.builder import current
 from attnc.ir.dtypes import F32, F64, I32, I64, U32, DType
 from attnc.ir.nodes import Value
-from attnc.ir.ops import clamp, fma, maximum, where
+from attnc.ir.ops import clamp, fma, maximum, polynomial, where
 
 _LN2 = math.log(2)
 _LOG2E = 1 / _LN2
@@ -41,13 +42,6 @@ _FORMATS = {
 }
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = ops.const(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
 def _split(x: Value, log2_base: float = _LOG2E) -> tuple[Value, Value]:
     """Write x * log2_base as n + f, with n whole and |f| <= 1/2. Gives n + bias as bits, and f."""
     form = _FORMATS[x.dtype]
@@ -68,7 +62,7 @@ def _exp_nonpositive(x: Value) -> Value:
     form = _FORMATS[x.dtype]
     # At the lower bound the exponent field is 0, so the factor, and the result, is exactly zero.
     biased, fraction = _split(maximum(-form.bias * _LN2, x))
-    return _polynomial(fraction, [1, *form.quick]) * _power_of_two(biased, x.dtype)
+    return polynomial(fraction, [1, *form.quick]) * _power_of_two(biased, x.dtype)
 
 
 def exp_by_scaling(x: Value) -> Value:
@@ -79,7 +73,7 @@ def exp_by_scaling(x: Value) -> Value:
     """
     power = x * _LOG2E
     fraction = current().apply("fraction", power)
-    return current().apply("scale", _polynomial(fraction, [1, *_ABOVE_FLOOR_F32]), power)
+    return current().apply("scale", polynomial(fraction, [1, *_ABOVE_FLOOR_F32]), power)
 
 
 def _exp(x: Value, log2_base: float) -> Value:
@@ -89,14 +83,14 @@ def _exp(x: Value, log2_base: float) -> Value:
     # The largest results need 2**n one past the largest float, so apply it in two parts.
     shift = where(x > 0, ops.const(2, form.integer), -2)
     rest = where(x > 0, ops.const(4, x.dtype), 0.25)
-    return _polynomial(fraction, [1, *form.careful]) * _power_of_two(biased - shift, x.dtype) * rest
+    return polynomial(fraction, [1, *form.careful]) * _power_of_two(biased - shift, x.dtype) * rest
 
 
 def _tanh(x: Value) -> Value:
     """m / (m + 2) with m = e**2x - 1, which loses nothing near zero."""
     biased, fraction = _split(clamp(x + x, -40, 40))
     power = _power_of_two(biased, x.dtype)
-    grown = fma(power, _polynomial(fraction, _FORMATS[x.dtype].careful) * fraction, power - 1)
+    grown = fma(power, polynomial(fraction, _FORMATS[x.dtype].careful) * fraction, power - 1)
     return grown / (grown + 2)
 
 
@@ -110,7 +104,7 @@ def _log(x: Value, log_of_two: float) -> Value:
     mantissa = (bits - (exponent << form.fraction_bits)).bits_as(x.dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
     terms = [2 / (2 * n + 1) * log_of_two / _LN2 for n in range(form.log_terms)]
-    series = _polynomial(ratio * ratio, terms)
+    series = polynomial(ratio * ratio, terms)
     result = fma(exponent.to(I32).to(x.dtype), log_of_two, ratio * series)
     special = where(x.eq(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, special)
@@ -130,6 +124,8 @@ def _floordiv(a: Value, b: Value) -> Value:
         # There is no vector division of integers, but an f64 holds this quotient exactly enough.
         quotient = current().apply("floor", a.to(F64) / b.to(F64))
         return where(b.eq(0), 0, quotient.to(I32))
+    if a.dtype.kind == "uint":
+        return where(b.eq(0), 0, current().apply("quotient", a, where(b.eq(0), 1, b)))
     divisor = where(b.eq(0) | b.eq(-1), 1, b)  # the two that can trap
     quotient = current().apply("quotient", a, divisor)
     rest = a - quotient * divisor
@@ -149,6 +145,9 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "coarsen": coarsen,
     "log": lambda x: _log(x, _LN2),
     "log2": lambda x: _log(x, 1),
+    "sin": sine,
+    "cos": lambda x: sine(x, 1),
+    "fmod": fmod,
     "floordiv": _floordiv,
     "mod": _mod,
 }

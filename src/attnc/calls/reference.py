@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from attnc.backends.guards import on_deep_stack
 from attnc.calls.call import Call
-from attnc.ir.dtypes import BY_NAME, I8, Array, saturated
+from attnc.ir.dtypes import BY_NAME, I8, U64, Array, saturated
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN
-from attnc.op.formula import Formula, Term
+from attnc.op.formula import INEXACT, Formula, Term, working_type
 
 _SCORES_AT_ONCE = 1 << 22
 _TYPES = {"bool": np.bool_, "int": np.int64, "float": np.float64}
@@ -20,6 +21,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"shl": np.left_shift, "shr": np.right_shift, "neg": np.negative, "select": np.where},
+    **{name: np.vectorize(getattr(math, name), [np.float64]) for name in ("erf", "erfc")},
+    "atan": np.arctan,
+    "pow": lambda base, exponent: _whole_power(base, exponent),
     "steer": lambda value, guide: value,
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
 }
@@ -187,6 +191,8 @@ def evaluate(formula: Formula, leaf: Callable[[Term, Sequence[Array]], Any]) -> 
     for term in formula:
         operands = [values[position] for position in term.inputs]
         value: Any
+        if dtype := term.type:
+            operands = _as_operands(formula, term, operands)
         if term.name == "const":
             value = term.detail
         elif term.name == "lookup" or not operands:
@@ -197,5 +203,21 @@ def evaluate(formula: Formula, leaf: Callable[[Term, Sequence[Array]], Any]) -> 
             value = operands[0].astype(BY_NAME[str(term.detail)].numpy)
         else:
             value = (_FUNCTIONS.get(term.name) or getattr(np, term.name))(*operands)
+        if dtype and term.kind == ("float" if dtype.is_float else "int"):
+            value = np.asarray(value).astype(dtype.numpy)
         values.append(np.asarray(value).astype(_TYPES[term.kind]))
     return values[-1]
+
+
+def _as_operands(formula: Formula, term: Term, values: list[Array]) -> list[Array]:
+    """For a term that names its type."""
+    if term.type is U64:
+        return [x.astype(np.uint64) if x.dtype.kind == "i" else x for x in values]
+    dtype = working_type(formula, term).numpy
+    wide = np.float64 if term.name in INEXACT else dtype
+    return [x.astype(dtype).astype(wide) if x.dtype.kind == "f" else x for x in values]
+
+
+def _whole_power(base: Array, exponent: Array) -> Array:
+    inverse = np.where(abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, inverse, np.power(base, np.maximum(exponent, 0)))

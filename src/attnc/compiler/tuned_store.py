@@ -28,6 +28,7 @@ from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import user_files
 from attnc.errors import InputError, ScheduleError
 from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp, Operand
+from attnc.op.formula import Formula
 from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 
 FORMAT_VERSION = 1
@@ -187,14 +188,17 @@ def _kind_of(op: AttentionOp) -> dict[str, Any]:
         adjacent = () if x.unit_dim is None else (x.dims[x.unit_dim],)
         return {"type": x.dtype.name, "roles": roles(x.dims), "adjacent": roles(adjacent)}
 
+    def terms(formula: Formula) -> list[list[Any]]:
+        return [[x.name, x.kind, x.inputs, None if x.type else x.detail] for x in formula]
+
     operands = {"q": op.q, "k": op.k, "v": op.v, "out": op.out}
     operands |= {name: x for name, x in (("mask", op.mask), ("running", op.running)) if x}
     features = {
         "band": op.band,
         "softcap": False,
         **dict.fromkeys(op.switches, True),
-        "score_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.score_mod or ()],
-        "mask_mod": [[x.name, x.kind, x.inputs, x.detail] for x in op.mask_mod or ()],
+        "score_mod": terms(op.score_mod or ()),
+        "mask_mod": terms(op.mask_mod or ()),
         "tables": [[dtype.name, rank] for dtype, rank in op.tables],
         "regime": op.regime != "many" and op.regime,
         "dropout": op.dropout,

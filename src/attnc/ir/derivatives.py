@@ -24,6 +24,10 @@ def _sign(x: Value) -> Value:
     return ops.where(x > 0, 1, ops.where(x < 0, -1, ops.const(0, x.dtype)))
 
 
+def _bell(x: Value) -> Value:
+    return current().apply("exp", -x * x) * (2 / math.sqrt(math.pi))
+
+
 # The partial derivatives of y = f(a, b), one for each operand.
 _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "add": lambda y, a, b: (1, 1),
@@ -41,6 +45,11 @@ _PARTIALS: dict[str, Callable[..., Sequence[Operand]]] = {
     "log": lambda y, a: (1 / a,),
     "log2": lambda y, a: (1 / (a * math.log(2)),),
     "tanh": lambda y, a: (ops.fma(-y, y, 1),),
+    "sin": lambda y, a: (current().apply("cos", a),),
+    "cos": lambda y, a: (-current().apply("sin", a),),
+    "atan": lambda y, a: (1 / ops.fma(a, a, 1),),
+    "erf": lambda y, a: (_bell(a),),
+    "erfc": lambda y, a: (-_bell(a),),
 }
 
 

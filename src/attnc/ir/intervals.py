@@ -71,8 +71,11 @@ class _Bounds:
         return Interval(ops.reduce("min", tile, *over), ops.reduce("max", tile, *over))
 
     def _from_operands(self, tile: Value) -> Interval | None:
-        if tile.op is None or tile.kind not in _HAS_RULE or tile.op.attrs.get("wraps"):
+        if tile.op is None or tile.kind not in _HAS_RULE:
             return None
+        if tile.op.attrs.get("wraps"):
+            narrows = tile.kind == "cast" and tile.operands[0].dtype.kind == "int"
+            return _wrapped(tile, self._of(tile.operands[0])) if narrows else None
         operands = [self._of(operand) for operand in tile.operands]
         known = [bounds for bounds in operands if bounds is not None]
         if len(known) < len(operands):
@@ -93,6 +96,16 @@ def _is_linear(tile: Value) -> bool:
         assert tile.op is not None
         return not tile.op.attrs.get("wraps") and _is_linear(varying[0])
     return tile.kind == "iota"
+
+
+def _wrapped(tile: Value, a: Interval | None) -> Interval | None:
+    """A cast to a narrower integer changes nothing where all values fit."""
+    if a is None or tile.dtype.size_bytes >= a.low.dtype.size_bytes:
+        return None
+    least, greatest = tile.dtype.limits
+    fits = (a.low >= least) & (a.high <= greatest)
+    ends = where(fits, a.low, least), where(fits, a.high, greatest)
+    return Interval(*(end.to(tile.dtype) for end in ends))
 
 
 def _boolean_rule(tile: Value, a: Interval, *rest: Interval) -> Interval | None:

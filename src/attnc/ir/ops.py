@@ -81,6 +81,14 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return current().apply("fma", a, b, c)
 
 
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
 def stretched(x: Value, factor: Value, offset: Value) -> Value:
     """`fma`, with the promise that minus infinity in `x` stays so."""
     return current().apply("fma", x, factor, offset, keeps_hidden=True)

@@ -18,9 +18,9 @@ _BASIC = {
     **dict.fromkeys(["fma", "select"], 3),
 }
 # These have no instruction, so lowering spells them out. `floordiv` and `mod` round as Python
-# does, and give 0 for a divisor of 0.
-_ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh", "coarsen")
-COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2}
+# does, and give 0 for a divisor of 0. `fmod` is C's, and exact.
+_ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh", "sin", "cos", "coarsen")
+COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2, "fmod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
 ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2, "fmin": 2}
 # `fraction(x)` is x - floor(x), or 0 for an infinity. `scale(a, x)` is a * 2**floor(x).
@@ -38,7 +38,7 @@ LEGAL = {
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"}
     | {"teams", "workgroups", "box_rows", *TEAM_EFFECTS},
 }
-_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "quick_exp2", "fmax", "fmin", *_ELEMENTARY}
+_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "quick_exp2", "fmax", "fmin", "fmod", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}
 
 

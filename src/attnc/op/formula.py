@@ -8,7 +8,15 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from attnc.ir.dtypes import BY_NAME, F32, F64, DType
+
 Kind = Literal["bool", "int", "float"]
+# Their `detail` means something of their own. Only a wrapper's formulas have "input".
+NOT_OPERATIONS = frozenset(
+    {"score", "coordinate", "axis", "input", "const", "number", "wide", "lookup", "narrow"}
+)
+# No machine rounds these correctly, as it does a sum or a square root.
+INEXACT = frozenset({"exp", "exp2", "log", "log2", "tanh", "sin", "cos", "atan", "erf", "erfc"})
 
 # Positions, and any captured integer that is not marked wide, are smaller than this in size.
 # Three of them add up in 32 bits, and that doubles the lanes of most masks.
@@ -29,9 +37,15 @@ class Term(NamedTuple):
         cast            to `kind`; from float to int it truncates
         narrow          through the type named `detail`, and back
         steer           its first input, but with the derivative of its second
+        erf, erfc, atan; pow, of integers
         select, and the elementwise operations of the IR, where `min` and `max` keep a NaN
 
-    Integers have 64 bits, and floats at least the op's type of sums.
+    Integers have 64 bits, and floats at least the op's type of sums, unless the `detail` of an
+    operation names its type:
+        an integer type     the result wraps to it; for u64 the operands are unsigned too
+        f64                 it is computed in f64
+        a narrower float    its operands are rounded to f32, unless one's type is f64, and a
+                            result that is a float is rounded to this type
     """
 
     name: str
@@ -39,5 +53,17 @@ class Term(NamedTuple):
     inputs: tuple[int, ...] = ()
     detail: str | float | None = None
 
+    @property
+    def type(self) -> DType | None:
+        """Of an operation that names one."""
+        is_typed = self.detail is not None and self.name not in NOT_OPERATIONS
+        return BY_NAME[str(self.detail)] if is_typed else None
+
 
 Formula: TypeAlias = tuple[Term, ...]  # the last term is the result
+
+
+def working_type(formula: Formula, term: Term) -> DType:
+    """What the float operands of a term that names a float type are converted to."""
+    is_wide = term.type is F64 or any(formula[each].type is F64 for each in term.inputs)
+    return F64 if is_wide else F32

@@ -43,6 +43,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"shl": np.left_shift, "shr": np.right_shift, "select": np.where},
     **{"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal},
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor")},
+    **{"sin": np.sin, "cos": np.cos, "fmod": np.fmod},
     "exp_nonpositive": np.exp,
     "coarsen": lambda x: np.asarray(x).astype(BF16.numpy),
     "fraction": lambda x: np.where(np.isinf(x), 0, x - np.floor(x)),

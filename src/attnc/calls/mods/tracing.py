@@ -8,10 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from attnc.calls.mods.functions import as_kind
-from attnc.calls.mods.traced import Table, Trace, Traced, Untraceable
+from attnc.calls.mods import names  # noqa: F401 (it gives stand-ins their functions)
+from attnc.calls.mods.elementwise import converted
+from attnc.calls.mods.promotion import Dialect, Type
+from attnc.calls.mods.stand_ins import StandIn
+from attnc.calls.mods.tables import Table, operand
+from attnc.calls.mods.traced import Trace, Traced, Untraceable
 from attnc.errors import Error, InputError
-from attnc.ir.dtypes import F32, F64, DType
+from attnc.ir.dtypes import BOOL, F32, F64, I64, DType
 from attnc.op.formula import Formula
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.library import Library, library_of
@@ -20,6 +24,7 @@ from attnc.runtime.binder import bound
 
 _LIBRARIES = ("attnc", "numpy", "torch")
 _COORDINATES = ("b", "h", "p", "key")
+_POSITION = Type(I64)
 
 
 @dataclass(frozen=True)
@@ -84,43 +89,77 @@ def traced_with(options: Options, dtype: DType, library: Library, idle: bool) ->
 def _trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
     if not callable(mod):
         raise InputError(f"{name} is a {type(mod).__name__}; pass a function.")
-    score = [trace.add("score", "float")] if name == "score_mod" else []
-    coordinates = [trace.add("coordinate", "int", detail=x) for x in _COORDINATES]
+    trace.dialect = Dialect("torch" if type(trace.library).__name__ == "Torch" else "numpy")
+    numbers, tables = len(trace.numbers), len(trace.tables)
     try:
-        returned = mod(*score, *coordinates)
+        formula = _run(trace, name, mod)
+    except Error:
+        if trace.dialect.meant == trace.dialect.name:
+            raise
+    if (meant := trace.dialect.meant) == trace.dialect.name:
+        return formula
+    # It showed its library only after a type had been chosen by the rules of the other.
+    trace.dialect = Dialect(meant, is_final=True)
+    trace.numbers = dict(list(trace.numbers.items())[:numbers])
+    del trace.tables[tables:]
+    return _run(trace, name, mod)
+
+
+def _run(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
+    sums, trace.has_rows = trace.float_type, False
+    score = [StandIn(trace, trace.add("score", "float"), Type(sums))] if name == "score_mod" else []
+    places = [
+        StandIn(trace, trace.add("coordinate", "int", (), x), _POSITION) for x in _COORDINATES
+    ]
+    try:
+        returned = mod(*score, *places)
         if returned is None:
             raise Untraceable("it returns nothing; add a return statement")
-        result = trace.lift(returned)
-        if name == "mask_mod" and result.kind != "bool":
-            raise Untraceable(f"it returns {result.kind}, not bool; return a comparison")
-        if name == "score_mod" and result.kind == "bool":
+        result = operand(trace, returned)
+        if result.shape:
+            result = _only_element(result)
+        kind = result.terms.kind
+        if name == "mask_mod" and kind != "bool":
+            raise Untraceable(f"it returns {kind}, not bool; return a comparison")
+        if name == "score_mod" and kind == "bool":
             raise Untraceable("it returns bool, not a score; pass it as mask_mod instead")
+        result = converted(result, sums) if kind == "int" else result
     except Exception as error:
         raise _located(name, mod, error) from error
-    return trace.formula(as_kind(result, "float") if score else result)
+    return trace.settled(result.terms)
+
+
+def _only_element(row: StandIn) -> StandIn:
+    if row.terms.size != 1:
+        raise Untraceable(
+            f"it returns a row of shape {row.shape}, as from a whole array; give an index for "
+            "every dimension, or reduce the row"
+        )
+    return row.like(row.terms.flat[0])
 
 
 def replayed(
     formula: Formula, numbers: Mapping[str, float], tables: Sequence[View]
-) -> Callable[..., Traced]:
+) -> Callable[..., StandIn]:
     """A mod that does what a traced one did, whatever has since become of its variables."""
 
-    def mod(*arguments: Traced) -> Traced:
+    def mod(*arguments: StandIn) -> StandIn:
         trace, values = arguments[0].trace, list[Traced]()
         for term in formula:
             inputs = [values[position] for position in term.inputs]
             match term.name:
                 case "score":
-                    values.append(arguments[0])
+                    values.append(arguments[0].terms)
                 case "coordinate":
-                    values.append(arguments[-4:][_COORDINATES.index(str(term.detail))])
+                    values.append(arguments[-4:][_COORDINATES.index(str(term.detail))].terms)
                 case "number" | "wide":
                     values.append(trace.lift(numbers[str(term.detail)]))
                 case "lookup":
                     values.append(trace.look_up(tables[int(term.detail or 0)], inputs))
                 case _:
                     values.append(trace.add(term.name, term.kind, inputs, term.detail))
-        return values[-1]
+        dtype = {"bool": BOOL, "int": I64, "float": trace.float_type}[values[-1].kind]
+        return StandIn(trace, values[-1], Type(dtype))
 
     return mod
 

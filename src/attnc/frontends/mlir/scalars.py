@@ -17,10 +17,6 @@ from attnc.frontends.mlir.syntax import attributes, integer, parse_type, result_
 from attnc.ir.dtypes import BOOL, DType
 
 
-def _named(name: str) -> f.Function:
-    return Traced.functions[name]
-
-
 def _is_nan(x: Traced) -> Traced:
     return f.ne(x, x)
 
@@ -54,9 +50,9 @@ _FLOAT: dict[str, tuple[int, f.Function]] = {
     **{"maxnumf": (2, _ignoring_nan(f.maximum)), "minnumf": (2, _ignoring_nan(f.minimum))},
     **{"roundeven": (1, f.round_to_even)},
     "fma": (3, lambda a, b, c: f.add(f.mul(a, b), c)),
-    **{name: (1, _named(name)) for name in ("exp", "exp2", "expm1", "tanh", "sqrt", "rsqrt")},
-    **{name: (1, _named(name)) for name in ("log", "log2", "log10", "log1p")},
-    **{name: (1, _named(name)) for name in ("floor", "ceil", "trunc")},
+    **{name: (1, getattr(f, name)) for name in ("exp", "exp2", "expm1", "tanh", "sqrt", "rsqrt")},
+    **{name: (1, getattr(f, name)) for name in ("log", "log2", "log10", "log1p")},
+    **{name: (1, getattr(f, name)) for name in ("floor", "ceil", "trunc")},
 }
 _INTEGER: dict[str, tuple[int, f.Function]] = {
     **{"addi": (2, f.add), "subi": (2, f.sub), "muli": (2, f.mul), "absi": (1, f.absolute)},
@@ -64,7 +60,7 @@ _INTEGER: dict[str, tuple[int, f.Function]] = {
     **{"shli": (2, f.shl), "shrsi": (2, f.shr), "maxsi": (2, f.maximum), "minsi": (2, f.minimum)},
     **{"floordivsi": (2, f.floordiv), "remsi": (2, f.fmod)},
     **{"divui": (2, f.floordiv), "remui": (2, f.mod), "shrui": (2, f.shr)},
-    "divsi": (2, lambda a, b: f.torch_divide(a, b, rounding_mode="trunc")),
+    "divsi": (2, f.divide_toward_zero),
     "ceildivsi": (2, lambda a, b: f.neg(f.floordiv(f.neg(a), b))),
     "maxui": (2, lambda a, b: f.where(_below(a, b), b, a)),
     "minui": (2, lambda a, b: f.where(_below(a, b), a, b)),
