@@ -166,7 +166,7 @@ def test_the_ptx_interpreter_notices_faults(rng):
 @pytest.mark.parametrize("name", NVIDIA)
 def test_ptxas_gives_the_registers(name):
     needed("ptxas", ptxas.find())
-    used = lowered(every_operation(GPUS[name], BF16), GPUS[name]).usage
+    used = lowered(every_operation(GPUS[name], GPUS[name].matrices[0].types[-1]), GPUS[name]).usage
     assert [x.spills for x in used] == [0, 0]
     assert 8 < used[1].registers < used[0].registers < 64
 

@@ -26,7 +26,7 @@ FAMILIES = ["gfx942", "gfx1100", "sm_80", "vulkan"]
 AND_HOPPER = first(len(FAMILIES), [*FAMILIES, "sm_90a"])
 
 
-@pytest.mark.parametrize(("target", "dtype"), first(6, zip(ALL, itertools.cycle(["f16", "bf16"]))))
+@pytest.mark.parametrize(("target", "dtype"), first(7, zip(ALL, itertools.cycle(["f16", "bf16"]))))
 def test_ragged_sizes_with_every_option(rng, target, dtype):
     q, k, v = qkv(rng, 37, 150, group=2, d=40, dv=72, dtype=dtype)
     options = EVERYTHING | {"q_offset": "end", "kv_lengths": [150, 61], "return_lse": True}
@@ -206,7 +206,8 @@ def test_threads_add_up_their_sums_after_the_loop(rng, target, subgroups):
     loop = max((op for op in kernel.body.walk() if op.name == "for"), key=lambda x: len(x.results))
 
     def takers_of_exchanges(ops):
-        return {op.name for op in ops if any(x.kind == "exchange" for x in op.operands)}
+        floats = (op for op in ops if op.results and op.results[0].dtype.is_float)
+        return {op.name for op in floats if any(x.kind == "exchange" for x in op.operands)}
 
     assert takers_of_exchanges(loop.inside()) == {"fmax"}
     assert "add" in takers_of_exchanges(kernel.body.walk())

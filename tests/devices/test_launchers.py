@@ -86,6 +86,7 @@ def test_more_than_48_kib_of_shared_memory_is_asked_for(rng, install):
 @pytest.mark.parametrize(
     ("card", "name", "limit"),
     [
+        ("sm_75", "sm_75", 65_536),
         ("sm_80", "sm_80", 166_912),
         ("sm_87", "sm_86", 101_376),
         ("sm_90", "sm_90", 232_448),
@@ -113,7 +114,8 @@ def test_host_arrays_go_to_the_card_that_suits_the_code(rng, install):
         ([], "nvidia", "gfx942", "AMD driver is missing"),
         ([], "nvidia", "sm_80", "NVIDIA driver is installed, but it finds no device"),
         ([], "amd", "gfx942", "AMD driver is installed, but it finds no device"),
-        (["sm_75"], None, "sm_80", r"no code for Stand-in \(sm_75\), only for sm_80"),
+        (["sm_70"], None, "sm_75", r"no code for Stand-in \(sm_70\), only for sm_75"),
+        (["sm_75"], None, "sm_80", 'does not run on .* target "sm_75"'),
         (["gfx1030"], None, "gfx1100", r"no code for Stand-in \(gfx1030\)"),
         (["sm_86"], None, "sm_90", 'does not run on .* target "sm_86"'),
         (["sm_89"], None, "sm_90a", 'needs that very chip; compile for target "sm_89"'),

@@ -186,7 +186,7 @@ def test_each_target_has_its_own_stages(cli):
     assert "v_mfma" in cli("explain", CONFIGURED, "--target=gfx942", "--stage=assembly").out
     assert "@compute" in cli("explain", SHAPE, "--target=vulkan", "--stage=wgsl").out
     status, _, err = cli("explain", SHAPE, "--target=vulkan", "--stage=assembly")
-    assert status == 2 and "distributed, plan, lane, wgsl" in err
+    assert status == 2 and "distributed, pipelined, plan, lane, wgsl" in err
 
 
 @pytest.mark.parametrize(

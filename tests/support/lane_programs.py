@@ -37,8 +37,10 @@ def every_operation(target, dtype, shared_bytes=4096, threads=128):
                     gpu.put(staged, thread * 16, gpu.get(x, start, dtype, 8, row < rows))
                 gpu.barrier()
                 if target.gets_matrices:
-                    a = gpu.get_matrices(staged, thread * 16, dtype, 4, turned=False)
-                    b = gpu.get_matrices(staged, (thread ^ 32) * 16, dtype, 2, turned=True)
+                    a = gpu.get_matrices(staged, thread * 16, dtype, a_lanes // 2, turned=False)
+                    b = gpu.get_matrices(
+                        staged, (thread ^ 32) * 16, dtype, b_lanes // 2, turned=True
+                    )
                 else:
                     a, b = (
                         gpu.pack([gpu.get(staged, at * 16, dtype, 4)] * (lanes // 4))

@@ -1,7 +1,7 @@
 """Drive a tile program through the stages that a back end lists.
 
 CPU: tile -> placed      -> plan -> lane -> llvm -> assembly
-GPU: tile -> distributed -> plan -> lane -> llvm -> assembly, or lane -> wgsl
+GPU: tile -> distributed -> pipelined -> plan -> lane -> llvm -> assembly, or lane -> wgsl
 """
 
 from __future__ import annotations

@@ -7,6 +7,7 @@ what fits in registers. The rates are round figures for one compute unit of any 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -14,16 +15,23 @@ from attnc.backends.gpu.lower.layout import Grid, registers_along
 from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.targets.gpu import Mma
 from attnc.compiler.model import Candidate
+from attnc.compiler.occupancy import resident
 from attnc.ir.dtypes import F16, F32
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 _MATRIX_FMAS, _PLAIN_FMAS, _SHARED_BYTES, _CACHE_BYTES = 768, 64, 128, 24  # in a cycle
-_BARRIER_CYCLES, _LATENCY_CYCLES = 100, 400
-_MOST_GROUPS, _DECODING_GROUPS = 8, 2  # on one unit; a small batch has few items to go round
+_BARRIER_CYCLES, _LATENCY_CYCLES, _MEMORY_CYCLES = 100, 400, 900  # the last is past all caches
+_MOST_GROUPS, _DECODING_GROUPS = 8, 3  # on one unit; a small batch has few items to go round
+_SCHEDULERS = 4  # of one unit
 _OPERATIONS_PER_SCORE = 8
+_OPERATIONS_PER_TRIP = 100  # of a thread, for bounds, addresses and branches: counted on sm_80
 _TYPICAL_VISIBLE_KEYS = 1024
 _SPARE_REGISTERS = 36  # addresses, lengths and fragments on their way
+_SHARED_BY_WEIGHTS = 0.45  # registers for each score
+# ptxas fills its registers with early reads, and may then fail to place a few. Of the eight largest
+# kernels for sm_80 and sm_90, ptxas 13 spilled in six at a limit of 255, and in none at 253.
+_PTXAS_REGISTERS = 253, 252
 _PAD_BYTES = 16
 _ADDITION_BYTES = 8  # an atomic one reads and writes an f32 in the cache
 _STAGING_MOVES = 3  # a get, a put, and a get that is switched off
@@ -77,7 +85,8 @@ class Estimate:
         op, rows = self._op, self._rows.own
         sums = rows * sum(x.own for x in self._sums)
         has_mods = bool(op.score_mod or op.mask_mod or op.switches or op.dropout)
-        scores = rows * self._keys.own * (1.5 + has_mods / 2 + bool(op.mask) + bool(op.backward))
+        has_mask = bool(op.mask and (op.backward or op.names.query in op.mask.axes))
+        scores = rows * self._keys.own * (1.5 + has_mods / 2 + has_mask + bool(op.backward))
         scores = max(scores, self._added.own * self._keys.own)
         if self._matrix:
             return _SPARE_REGISTERS + 4 * rows + sums + scores
@@ -113,17 +122,31 @@ class Estimate:
             shared = sum(firsts + lasts) + weights * len(lasts)
             shared = parts + (max(*firsts, max(lasts) + weights) if tactics.overlays else shared)
             if is_whole:
-                shared = max(shared, residents) if tactics.holds else shared + residents
+                # The first trip's K is on its way before Q has left its sheet.
+                early = sum(firsts) if is_async and tactics.prefetches else 0
+                shared = max(shared, residents + early) if tactics.holds else shared + residents
             shared += added
             registers = self._registers + tactics.holds * held
             registers += underway * (2 if tactics.prefetches else 1)
-            groups = min(
-                target.memory_limit_bytes // shared,
-                int(target.workgroup_registers / self._grid.threads / registers),
-                _DECODING_GROUPS if self._is_decoding else _MOST_GROUPS,
-            )
-            cost = self._cycles(tactics, max(groups, 1)) / self._scores
-            yield Candidate(tiling, cost, shared, int(registers), self._most_registers, tactics)
+            yield self._candidate(tiling, tactics, shared, int(registers))
+
+    def _candidate(self, tiling: Tiling, tactics: Tactics, shared: int, wanted: int) -> Candidate:
+        target, threads, most = self._target, self._grid.threads, self._most_registers
+        registers, fallback = wanted, None
+        if target.vendor == "nvidia" and self._matrix and not self._op.backward:
+            # When ptxas runs short, it lets the weights take the places of the scores.
+            least = wanted - int(self._rows.own * self._keys.own * _SHARED_BY_WEIGHTS)
+            registers = max(least, min(wanted, most * 3 // 4))
+            if wanted > most - _SPARE_REGISTERS and most == target.registers:
+                tactics, fallback = (replace(tactics, registers=x) for x in _PTXAS_REGISTERS)
+        if target.size:
+            groups = resident(target, threads, shared, min(registers, most))
+        else:
+            by_registers = target.workgroup_registers // threads // registers
+            groups = min(target.memory_limit_bytes // shared, by_registers)
+        groups = min(groups, _DECODING_GROUPS if self._is_decoding else _MOST_GROUPS)
+        cost = self._cycles(tactics, max(groups, 1)) / self._scores
+        return Candidate(tiling, cost, shared, registers, most, tactics, fallback)
 
     def _cycles(self, tactics: Tactics, groups: int) -> float:
         """With `groups` workgroups on a unit, one's arithmetic overlaps another's reading."""
@@ -140,17 +163,24 @@ class Estimate:
         others = rows.room * (_OPERATIONS_PER_SCORE * keys.room + width + (12 << len(grid.minor)))
         if self._target.is_software:  # it moves each thread's words one by one; the rest is free
             return (read + _STAGING_MOVES * fetched) / size + rows.room * (keys.room + 16)
+        if self._matrix and self._target.vendor == "nvidia":  # AMD has a scalar unit for these
+            others += grid.threads * _OPERATIONS_PER_TRIP
         units = (
             products / _MATRIX_FMAS if self._matrix else 0,
             (others + (0 if self._matrix else products)) / _PLAIN_FMAS,
             (read + fetched + self._passes_weights * 4 * rows.room * keys.room) / _SHARED_BYTES,
             (fetched + _ADDITION_BYTES * keys.room * self._added.room) / _CACHE_BYTES,
         )
-        busy = max(units) + (sum(units) - max(units)) * (0.4 + 0.6 / groups)
+        # Small workgroups lie side by side on a unit's schedulers, and so overlap nothing.
+        in_turn = max(1, groups * min(1, grid.threads / self._target.lanes / _SCHEDULERS))
+        busy = max(units) + (sum(units) - max(units)) * (0.4 + 0.6 / in_turn)
         barriers = 2 * (self._steps + tactics.overlays) + (self._sharers > 1)
         # Decoding has too little arithmetic to hide even a prefetched load behind.
         waits = (self._steps + 1) * (self._is_decoding + (not tactics.prefetches))
-        idle = (barriers * _BARRIER_CYCLES + waits * _LATENCY_CYCLES) / groups
+        waits += tactics.prefetches and self._steps > 1  # nothing hides the first piece's load
+        latency = _MEMORY_CYCLES if self._is_decoding else _LATENCY_CYCLES
+        arrival = 0 if tactics.prefetches else fetched / _CACHE_BYTES
+        idle = (barriers * _BARRIER_CYCLES + waits * latency + arrival) / groups
         return busy * (1 + 64 / (groups * grid.threads)) + idle
 
 

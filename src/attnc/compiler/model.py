@@ -20,6 +20,7 @@ class Candidate(NamedTuple):
     registers: int = 0  # where no assembler reports them, they never run out
     most_registers: int = 0
     tactics: Any = None  # for the back end
+    fallback: Any = None  # tactics as good as those, to be tried if those spill a little
 
 
 class Attempt(NamedTuple):

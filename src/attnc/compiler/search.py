@@ -22,6 +22,7 @@ from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling
 
 _MOST_ASSEMBLED = 8
+_FEW_SPILLS = 32
 # Of the registers that a thread has. Its tiles are unrolled, so more would take minutes to refuse.
 _HOPELESS_TIMES = 4
 
@@ -101,7 +102,12 @@ def _first_that_fits(
 
 def _attempt(op: AttentionOp, candidate: Candidate, target: Target) -> Attempt:
     backend, program = model_of(target).backend(target), program_of(op, candidate.tiling)
-    return Attempt(candidate, Lowering(backend, program, target, candidate.tactics))
+    lowering = Lowering(backend, program, target, candidate.tactics)
+    if candidate.fallback and lowering.arena_bytes <= target.memory_limit_bytes:
+        other = Lowering(backend, program, target, candidate.fallback)
+        if 0 < (lowering.spills or 0) <= _FEW_SPILLS and not other.spills:
+            lowering = other
+    return Attempt(candidate, lowering)
 
 
 def _is_buildable(candidate: Candidate) -> bool:

@@ -13,10 +13,10 @@ An access covers 1, 2, 4, 8 or 16 bytes, and its address is a multiple of that.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from attnc.ir.builder import current
-from attnc.ir.dtypes import BOOL, I32, INDEX, DType
+from attnc.ir.dtypes import BOOL, F32, I32, INDEX, DType
 from attnc.ir.lane_ops import shuffle
 from attnc.ir.nodes import Op, Operand, Shared, Tensor, Value, lane_axes
 from attnc.ir.ops import const
@@ -30,7 +30,7 @@ def thread() -> Value:
 
 
 def address(tensor: Tensor) -> Value:
-    """Only its lowest bits mean anything: they tell how wide an access may be."""
+    """Its lowest bits tell how wide an access may be."""
     return current().pure("address", (), (INDEX, ()), tensor=tensor)
 
 
@@ -96,6 +96,27 @@ def wait(*buffers: Shared) -> None:
     current().add("wait", [], [], {"buffers": buffers})
 
 
+def fetch(
+    begin: Callable[[], Sequence[Value]],
+    finish: Callable[[Sequence[Value]], None],
+    nothing: Sequence[Value],
+    buffers: Sequence[Shared],
+) -> None:
+    """`finish(begin())`, with the promise that `begin` may run earlier, even in the trip before.
+
+    `nothing` has the types that it gives, and `buffers` are those that it starts copies into.
+    This operation lasts only until the loops are pipelined.
+    """
+
+    def finished(*registers: Value) -> Sequence[Value]:
+        finish(registers)
+        return ()
+
+    builder, types = current(), [(x.dtype, x.axes) for x in nothing]
+    blocks = [builder.block([], begin), builder.block(types, finished)]
+    builder.add("fetch", nothing, [], {"buffers": tuple(buffers)}, blocks)
+
+
 def barrier() -> None:
     """All threads meet here, and then see what the others have put into shared memory."""
     current().add("barrier", [], [], {})
@@ -121,9 +142,21 @@ def get_matrices(memory: Shared, offset: Value, dtype: DType, count: int, turned
     return current().add("get_matrices", [offset], [(dtype, lane_axes(2 * count))], attrs)[0]
 
 
+def rescale(rows: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
+    """Each row of F32 times its factor. A subgroup whose factors are all 1 skips the work."""
+    vector = pack(rows)
+    scaled = current().shared("rescale", (vector, pack(factors)), (F32, vector.axes), {})
+    return [element(scaled, lane) for lane in range(scaled.lanes)]
+
+
 def quick_exp2(x: Value) -> Value:
     """The hardware's 2**x in F32: good to 2 ulp, and zero where the result would be denormal."""
     return current().apply("quick_exp2", x)
+
+
+def quick_reciprocal(x: Value) -> Value:
+    """The hardware's 1 / x in F32: good to 1 ulp, where neither is denormal."""
+    return current().apply("quick_reciprocal", x)
 
 
 def fmax(a: Value, b: Value) -> Value:

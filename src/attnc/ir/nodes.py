@@ -284,6 +284,7 @@ class Kernel:
     threads: int = 1
     offsets_bytes: Mapping[Shared, int] = field(default_factory=dict)
     wave: Value | None = None
+    registers: int | None = None  # the most for one thread, if fewer than the chip allows
 
     @property
     def has_teams(self) -> bool:

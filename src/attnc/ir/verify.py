@@ -22,7 +22,8 @@ _BASIC = {
 _ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh", "sin", "cos", "coarsen")
 COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2, "fmod": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
-ELEMENTWISE = {**_BASIC, **COMPOSITE, "quotient": 2, "quick_exp2": 1, "fmax": 2, "fmin": 2}
+_QUICK = {"quick_exp2": 1, "quick_reciprocal": 1}
+ELEMENTWISE = {**_BASIC, **COMPOSITE, **_QUICK, "quotient": 2, "fmax": 2, "fmin": 2}
 # `fraction(x)` is x - floor(x), or 0 for an infinity. `scale(a, x)` is a * 2**floor(x).
 ELEMENTWISE |= {"fraction": 1, "scale": 2}
 
@@ -34,11 +35,11 @@ LEGAL = {
     | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
     | {"regroup", "fraction", "scale", "multiply", "worker", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
-    | {"quotient", "quick_exp2", "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
-    | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices"}
+    | {"quotient", *_QUICK, "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
+    | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices", "rescale"}
     | {"teams", "workgroups", "box_rows", *TEAM_EFFECTS},
 }
-_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", "quick_exp2", "fmax", "fmin", "fmod", *_ELEMENTARY}
+_FLOAT_ONLY = {"div", "fma", "sqrt", "floor", *_QUICK, "fmax", "fmin", "fmod", *_ELEMENTARY}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shl", "shr", "floordiv", "mod", "quotient"}
 
 

@@ -28,6 +28,7 @@ FREE_BYTES = 5 << 30
 _CONTEXTS = 2**41  # the first card's
 _INVALID_VALUE, _NO_BINARY_FOR_GPU, _INVALID_PTX = 1, 209, 218
 _SHARED_BYTES = {
+    "sm_75": 65_536,
     "sm_80": 166_912,
     "sm_87": 166_912,
     "sm_90": 232_448,

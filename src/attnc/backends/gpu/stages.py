@@ -11,6 +11,7 @@ from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.gpu.emit.module import gpu_machine, gpu_module
 from attnc.backends.gpu.lower.barriers import place_barriers
 from attnc.backends.gpu.lower.distribute import distribute
+from attnc.backends.gpu.lower.pipelining import pipeline
 from attnc.backends.gpu.lower.plan import as_variables, plan
 from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.gpu.teams.workgroup import plan_apart
@@ -25,7 +26,7 @@ def _distributed(it: Lowering) -> Program:
 
 
 def _planned(it: Lowering) -> Program:
-    program: Program = it["distributed"]
+    program: Program = it["pipelined"]
     overlays = isinstance(it.tactics, Tactics) and it.tactics.overlays
     kernels = [
         plan_apart(x) if x.has_teams else plan(x, it.target, overlays) for x in program.kernels
@@ -43,6 +44,7 @@ def _with_barriers(it: Lowering) -> Program:
 
 _TO_LANES = {
     "distributed": Stage(_distributed),
+    "pipelined": Stage(lambda it: pipeline(it["distributed"])),
     "plan": Stage(_planned, show_buffers),
     "lane": Stage(_with_barriers),
 }

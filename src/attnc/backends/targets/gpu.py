@@ -119,6 +119,16 @@ MMA_SYNC = Mma(
     Fragment(_QUADS, _columns(1, 8)).transposed,
     Fragment(_QUADS, ((0, 1), (8, 0))),
 )
+MMA_TURING = Mma(
+    "mma_m16n8k8",
+    16,
+    8,
+    8,
+    (F16,),
+    Fragment(_QUADS, ((0, 1), (8, 0))),
+    Fragment(_QUADS, _columns(1)).transposed,
+    MMA_SYNC.c,
+)
 
 WGMMA = Matrix("wgmma_m64k16", 64, 8, 16, (F16, BF16))  # each subgroup's part lies as in MMA_SYNC
 
@@ -131,6 +141,15 @@ _AMPERE = replace(
     llvm_features="+ptx80",
     assembler="ptxas",
     size=gpu_sizes.A100,
+)
+_TURING = replace(
+    _AMPERE,
+    name="sm_75",
+    memory_limit_bytes=65_536,
+    matrices=(MMA_TURING,),
+    converts_bf16=False,
+    copies_async=False,
+    size=gpu_sizes.T4,
 )
 _HOPPER = replace(_AMPERE, name="sm_90", memory_limit_bytes=232_448, size=gpu_sizes.H100)
 # What WebGPU promises of every adapter. A real one's own limits replace these.
@@ -157,6 +176,7 @@ GPUS = {
         ),
         replace(_RDNA, size=gpu_sizes.RX_7900_XTX),
         replace(_RDNA, name="gfx1201", matrices=(WMMA_12,), size=gpu_sizes.RX_9070_XT),
+        _TURING,
         _AMPERE,
         replace(_AMPERE, name="sm_86", memory_limit_bytes=101_376, size=gpu_sizes.RTX_3090),
         replace(_AMPERE, name="sm_89", memory_limit_bytes=101_376, size=gpu_sizes.RTX_4090),

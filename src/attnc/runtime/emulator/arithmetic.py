@@ -45,6 +45,10 @@ def _fma_f32(a: Array, b: Array, c: Array) -> Array:
     return np.asarray(np.multiply(a, b, dtype=np.float64) + c, np.float32)
 
 
+def _rescale(rows: Array, factors: Array) -> Array:
+    return np.asarray(rows * factors.repeat(rows.shape[2] // factors.shape[2], axis=2))
+
+
 def _pack(*parts: Array) -> Array:
     groups, threads = (max([part.shape[dim] for part in parts]) for dim in (0, 1))
     packed = np.empty((groups, threads, sum([part.shape[2] for part in parts])), parts[0].dtype)
@@ -64,8 +68,9 @@ def _shuffle(picks: tuple[int, ...], lanes: int) -> Function:
 
 _FUNCTIONS: dict[str, Function] = {
     **ELEMENTWISE,
-    **{"quick_exp2": _quick_exp2, "fmax": np.fmax, "fmin": np.fmin},
-    **{"quotient": _quotient, "pack": _pack},
+    **{"quick_exp2": _quick_exp2, "quick_reciprocal": np.reciprocal},
+    **{"fmax": np.fmax, "fmin": np.fmin},
+    **{"quotient": _quotient, "pack": _pack, "rescale": _rescale},
 }
 
 

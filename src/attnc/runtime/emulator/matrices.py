@@ -56,6 +56,12 @@ INSTRUCTIONS = {
         lambda lane, i: 8 * (i // 4) + 4 * (lane // 16) + i % 4,
         Operand(8, lambda lane, i: (8 * (lane // 16) + i, lane % 16)),
     ),
+    "mma_m16n8k8": Instruction(
+        32,
+        Operand(4, lambda lane, i: (lane // 4 + 8 * (i // 2), lane % 4 * 2 + i % 2)),
+        Operand(2, lambda lane, i: (lane % 4 * 2 + i, lane // 4)),
+        Operand(4, lambda lane, i: (lane // 4 + 8 * (i // 2), lane % 4 * 2 + i % 2)),
+    ),
     "mma_m16n8k16": Instruction(
         32,
         Operand(

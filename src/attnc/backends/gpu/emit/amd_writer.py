@@ -45,6 +45,7 @@ class AmdWriter(GpuWriter):
     thread_intrinsic = "llvm.amdgcn.workitem.id.x"
     workgroup_intrinsic = "llvm.amdgcn.workgroup.id.x"
     exp2_intrinsic = "llvm.amdgcn.exp2.f32"
+    reciprocal_intrinsic = "llvm.amdgcn.rcp.f32"
 
     def attributes(self) -> str:
         self.declarations[_MODULE_FLAGS] = None
@@ -101,6 +102,11 @@ class AmdWriter(GpuWriter):
         self.declarations[_NOTHING] = None
         promises = "!amdgpu.no.fine.grained.memory !2, !amdgpu.ignore.denormal.mode !2"
         self.assign(f'atomicrmw fadd {pointer}, {value} syncscope("agent") monotonic, {promises}')
+
+    def in_any_lane(self, condition: str) -> str:
+        mask = f"i{self.target.lanes}"
+        lanes = self.call(mask, f"llvm.amdgcn.ballot.{mask}", [("i1", condition)])
+        return self.assign(f"icmp ne {mask} {lanes}, 0")
 
     def write_uniform(self, op: Op) -> str:
         (value,) = op.operands

@@ -90,7 +90,7 @@ def _has_instruction(op: Op, chip: Gpu) -> bool:
             return op.results[0].size_bytes == 4 and 0 <= op.attrs["mask"] < chip.lanes
         case "uniform":
             return op.results[0].size_bytes == 4
-        case "quick_exp2":
+        case "quick_exp2" | "quick_reciprocal":
             return op.results[0].dtype is F32 and op.results[0].lanes == 1
         case "teams":
             return chip.squad_matrix is not None

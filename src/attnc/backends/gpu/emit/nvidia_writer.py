@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from attnc.backends.gpu.emit.writer import GpuWriter, Typed, words_type
 from attnc.backends.llvm.writer import type_of
-from attnc.backends.targets.gpu import MMA_SYNC
+from attnc.backends.targets.gpu import MMA_SYNC, MMA_TURING
 from attnc.ir.dtypes import BF16, F16
 from attnc.ir.nodes import Op, Value
 
 _MATRIX_INTRINSICS = {  # each with the type of a pair of its factors
     (MMA_SYNC.name, F16): ("mma.m16n8k16.row.col.f32.f32", "<2 x half>"),
     (MMA_SYNC.name, BF16): ("mma.m16n8k16.row.col.bf16", "i32"),
+    (MMA_TURING.name, F16): ("mma.m16n8k8.row.col.f32.f32", "<2 x half>"),
 }
 _LOADS = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _NO_UNROLLING = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
@@ -29,11 +30,13 @@ class NvidiaWriter(GpuWriter):
     thread_intrinsic = "llvm.nvvm.read.ptx.sreg.tid.x"
     workgroup_intrinsic = "llvm.nvvm.read.ptx.sreg.ctaid.x"
     exp2_intrinsic = "llvm.nvvm.ex2.approx.ftz.f32"
+    reciprocal_intrinsic = "llvm.nvvm.rcp.approx.ftz.f"
     arena_alignment_bytes = 16
 
     def attributes(self) -> str:
         # Asked for more than one workgroup at a time, ptxas would spill to make room.
-        return f'"nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"'
+        most = f' "nvvm.maxnreg"="{self.kernel.registers}"' if self.kernel.registers else ""
+        return f'"nvvm.reqntid"="{self.kernel.threads}" "nvvm.minctasm"="1"{most}'
 
     def arena(self) -> str:
         """The launch gives the size, since a kernel cannot itself declare more than 48 KiB."""
@@ -79,6 +82,9 @@ class NvidiaWriter(GpuWriter):
         count = result.size_bytes // 4
         words = self.vector("i32", self._fields(record, "i32", count))
         return self.bits((words_type(count), words), type_of(result))
+
+    def in_any_lane(self, condition: str) -> str:
+        return self.call("i1", "llvm.nvvm.vote.any.sync", [("i32", "-1"), ("i1", condition)])
 
     def write_uniform(self, op: Op) -> str:
         return self.use(op.operands[0])

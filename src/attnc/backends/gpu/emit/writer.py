@@ -32,6 +32,7 @@ class GpuWriter(FunctionWriter):
     thread_intrinsic: ClassVar[str]
     workgroup_intrinsic: ClassVar[str]
     exp2_intrinsic: ClassVar[str]
+    reciprocal_intrinsic: ClassVar[str]
 
     def __init__(
         self, declarations: dict[str, None], program: Program, kernel: Kernel, target: Gpu
@@ -54,6 +55,10 @@ class GpuWriter(FunctionWriter):
     @abstractmethod
     def add_atomically(self, value: str, pointer: str) -> None:
         """To a tensor's element. Both come with their types."""
+
+    @abstractmethod
+    def in_any_lane(self, condition: str) -> str:
+        """Whether it holds anywhere in this subgroup."""
 
     def function(self) -> str:
         used = set[Value]()
@@ -107,9 +112,28 @@ class GpuWriter(FunctionWriter):
     def write_quick_exp2(self, op: Op) -> str:
         return self.call("float", self.exp2_intrinsic, [self.typed(op.operands[0])])
 
+    def write_quick_reciprocal(self, op: Op) -> str:
+        return self.call("float", self.reciprocal_intrinsic, [self.typed(op.operands[0])])
+
     def write_pack(self, op: Op) -> str:
         elements = [name for part in op.operands for name in self.elements(self.typed(part))]
         return self.vector(type_name(op.results[0].dtype), elements)
+
+    def write_rescale(self, op: Op) -> str:
+        sums, factors = (self.elements(self.typed(x)) for x in op.operands)
+        changes, width = "false", len(sums) // len(factors)
+        for factor in factors:
+            changes = self.assign(
+                f"or i1 {changes}, {self.assign(f'fcmp une float {factor}, 1.0')}"
+            )
+
+        def scaled() -> list[str]:
+            return [
+                self.assign(f"fmul float {x}, {factors[n // width]}") for n, x in enumerate(sums)
+            ]
+
+        names = self.choose(self.in_any_lane(changes), ["float"] * len(sums), scaled, lambda: sums)
+        return self.vector("float", names)
 
     def cast(self, op: Op) -> str:
         (value,), (result,) = op.operands, op.results

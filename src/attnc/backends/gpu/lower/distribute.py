@@ -37,9 +37,17 @@ def distribute(program: Program, target: Gpu, tactics: Tactics | Teamwork) -> Pr
             body = functools.partial(work.run, prelude, program.prelude)
             builder.kernel(kernel.name, prelude.scalar(kernel.items), body, work.threads)
         lane = builder.finish("gpu lane")
+    if isinstance(tactics, Tactics):
+        lane = replace(lane, kernels=tuple(_limited(x, tactics.registers) for x in lane.kernels))
     return (
         lane if target.is_ieee else replace(lane, prelude=numbers.without_infinities(lane.prelude))
     )
+
+
+def _limited(kernel: Kernel, registers: int | None) -> Kernel:
+    if registers and any(op.name == "mma" for op in kernel.body.walk()):
+        return replace(kernel, registers=registers)
+    return kernel
 
 
 def _work(

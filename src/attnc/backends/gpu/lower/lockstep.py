@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 from attnc.backends.gpu.lower.elements import Elements
 from attnc.backends.gpu.lower.layout import Grid, Layout
 from attnc.backends.gpu.lower.products import Product
-from attnc.backends.gpu.lower.relay import Relay
 from attnc.backends.gpu.lower.sheets import Shelves
 from attnc.backends.gpu.lower.staging import Stage
 from attnc.backends.gpu.lower.tactics import Tactics
 from attnc.backends.gpu.lower.uses import Uses, captured, is_foreseeable
 from attnc.backends.gpu.lower.walk import Walk
 from attnc.backends.targets.gpu import Gpu
-from attnc.ir import ops
+from attnc.ir import gpu_ops, ops
 from attnc.ir.counts import log2
 from attnc.ir.nodes import Block, Op, Value
 
 _ELEMENTS_PER_THREAD = 16  # in a kernel without products
 _FEWEST_THREADS = 64
+_SCALED_AT_ONCE = 64  # of a thread's sums, under one branch: the fewer rows, the more are skipped
 
 
 def _grid_without_products(target: Gpu, uses: Uses) -> Grid:
@@ -44,7 +45,15 @@ class Lockstep(Walk):
         self._products: dict[Op, Product] = {}
         self._find_products(body, in_loop=False)
         self._staged: set[Stage] = set()  # before the loop that reads them
-        self._relay: Relay | None = None  # of the innermost loop
+        self._foreseen: set[Stage] = set()  # those that any trip of their loop could begin
+        self._scaled_after: dict[Op | None, list[Op]] = {}  # by what computes the factor
+        for op in self.contracts:
+            if (
+                _scales_rows(op, self.layout)
+                and op.operands[0].op is None
+                and op.operands[0].depth <= op.operands[1].depth
+            ):
+                self._scaled_after.setdefault(op.operands[1].op, []).append(op)
 
     def _find_products(self, block: Block, in_loop: bool) -> None:
         own = [op for op in block.ops if op in self.contracts]
@@ -58,79 +67,91 @@ class Lockstep(Walk):
             )
 
     def product(self, here: Elements, op: Op) -> None:
-        product, relay = self._products[op], self._relay
+        product = self._products[op]
         stages = [stage for stage in product.stages.values() if stage not in self._staged]
-        leg = [stage for stage in stages if relay and relay.owns(stage)]
+        early = [stage for stage in stages if stage in self._foreseen]
         product.share(here)
-        _stage_now(here, [stage for stage in stages if stage not in leg])
-        if relay and leg:
-            relay.arrive(here, leg)
+        _stage_now(here, [stage for stage in stages if stage not in early])
+        if early:
+            gpu_ops.fetch(
+                lambda: _begin(here.inner(), early),
+                lambda vectors: _finish(here.inner(), early, vectors),
+                [x for stage in early for x in stage.nothing()],
+                [stage.sheet.memory for stage in early if stage.is_async],
+            )
         here.define(op.results[0], product.multiply(here, self.first_sums(here, op)))
 
+    def ops(self, here: Elements, operations: Sequence[Op]) -> None:
+        """Sums are scaled as soon as they can be, so their branch does not split what follows."""
+        for op in operations:
+            super().ops(here, [op])
+            for fma in self._scaled_after.get(op, ()):
+                self.first_sums(here, fma)
+
+    def first_sums(self, here: Elements, op: Op) -> list[Value] | None:
+        if not _scales_rows(op, self.layout):
+            return super().first_sums(here, op)
+        sums, factors = (here.all_of(x) for x in op.operands[:2])
+        if len(sums) < _SCALED_AT_ONCE // 2:
+            return super().first_sums(here, op)
+        width = len(sums) // len(factors)
+        rows, scaled = -(-_SCALED_AT_ONCE // width), list[Value]()
+        for row in range(0, len(factors), rows):
+            some = sums[row * width : (row + rows) * width]
+            scaled += gpu_ops.rescale(some, factors[row : row + rows])
+        return scaled
+
     def branch(self, here: Elements, op: Op) -> Sequence[Value]:
-        stages = [x for product in self._products_in(op) for x in product.stages.values()]
-        relay = self._relay if self._relay and any(map(self._relay.owns, stages)) else None
-        before = relay.carried if relay else []
-
-        def arm(block: Block) -> list[Value]:
-            if relay:
-                relay.carried = before
-            return self.block(here, block, ()) + (relay.carried if relay else [])
-
-        first, second = (functools.partial(arm, block) for block in op.blocks)
-        results = ops.branch(here.scalar(op.operands[0]), first, second)
-        if relay:
-            relay.carried = list(results[-len(before) :])
-        return results
+        first, second = (functools.partial(self.block, here, block, ()) for block in op.blocks)
+        return ops.branch(here.scalar(op.operands[0]), first, second)
 
     def loop(self, here: Elements, op: Op) -> Sequence[Value]:
         outer = captured(op)
-        for product in self._products_in(op):
+        for product in (self._products[each] for each in self.products_in(op)):
             for tile, stage in product.stages.items():
                 if tile in outer and stage not in self._staged:
                     self._staged.add(stage)
                     _stage_now(here, [stage])
                     if self._tactics.holds:
                         product.hold(tile)
+        for each in self._products_of_trip(op.blocks[0]):
+            for tile, stage in self._products[each].stages.items():
+                if stage.is_wide and stage not in self._staged:
+                    stage.prepare(here, op)
+                    if self._tactics.prefetches and is_foreseeable(tile, op):
+                        self._foreseen.add(stage)
         start, stop, *initial = (x for operand in op.operands for x in here.all_of(operand))
-        legs = self._legs(op, op.blocks[0]) if self._tactics.prefetches else []
-        around, relay = self._relay, Relay(op, legs, here) if legs else None
-        self._relay = relay
 
         def trip(index: Value, carried: Sequence[Value]) -> list[Value]:
-            if relay:
-                relay.carried = list(carried[len(initial) :])
-            yields = self.block(here, op.blocks[0], [index, *carried])
-            return yields + (relay.carried if relay else [])
+            return self.block(here, op.blocks[0], [index, *carried])
 
-        carried = initial + (relay.carried if relay else [])
-        results = ops.loop(start, stop, op.attrs["step"], carried, trip)
-        if relay:
-            relay.drain()
-        self._relay = around
-        return results
+        return ops.loop(start, stop, op.attrs["step"], initial, trip)
 
-    def _legs(self, loop: Op, block: Block) -> list[list[Stage]]:
-        """The stages to prefetch: those of the first block of the loop that has any."""
-        legs = [
-            [
-                stage
-                for tile, stage in self._products[op].stages.items()
-                if stage.is_wide and stage not in self._staged and is_foreseeable(tile, loop)
-            ]
-            for op in block.ops
-            if op in self._products
-        ]
-        legs = [leg for leg in legs if leg]
-        if len(legs) == 1 and any(stage.is_async for stage in legs[0]):
-            return []  # the next trip's copies would overwrite what this one reads
-        arms = (arm for op in block.ops if op.name == "if" for arm in op.blocks)
-        return legs or next(filter(None, (self._legs(loop, arm) for arm in arms)), [])
+    def _products_of_trip(self, block: Block) -> Iterator[Op]:
+        """Not those of inner loops."""
+        for op in block.ops:
+            if op in self._products:
+                yield op
+            for arm in op.blocks if op.name == "if" else ():
+                yield from self._products_of_trip(arm)
 
-    def _products_in(self, op: Op) -> Iterator[Product]:
-        return (self._products[each] for each in self.products_in(op))
+
+def _scales_rows(op: Op, layout: Layout) -> bool:
+    if op.name != "fma":
+        return False
+    sums, factor, _ = op.operands
+    return len(sums.axes) == 2 and [axis in layout.major for axis in factor.axes] == [True]
+
+
+def _begin(here: Elements, stages: Sequence[Stage]) -> list[Value]:
+    return [x for stage in stages for x in stage.begin(here)]
+
+
+def _finish(here: Elements, stages: Sequence[Stage], vectors: Sequence[Value]) -> None:
+    remaining = iter(vectors)
+    for stage in stages:
+        stage.finish(here, list(itertools.islice(remaining, len(stage.nothing()))))
 
 
 def _stage_now(here: Elements, stages: Sequence[Stage]) -> None:
-    for stage, vectors in [(stage, stage.begin(here)) for stage in stages]:
-        stage.finish(here, vectors)
+    _finish(here, stages, _begin(here, stages))

@@ -24,6 +24,7 @@ from attnc.ir.dtypes import F32, I32
 from attnc.ir.nodes import Axis, Value
 
 _FMAS_PER_TRIP = 256
+_ACCESS_ELEMENTS = gpu_ops.WIDEST_ACCESS_BYTES // 2
 
 
 class Multiplication:
@@ -87,12 +88,15 @@ class Multiplication:
             for row, column in itertools.product(rows, columns)
         }
         blocks = {at: gpu_ops.pack([sums[slot] for slot in each]) for at, each in slots.items()}
+        together = max(2, _ACCESS_ELEMENTS >> len(instruction.streamed.elements))
         for step in self._steps():
+            resident.read([at for offsets in self._resident(step) for at in offsets])
             lefts = [gpu_ops.pack(resident.read(offsets)) for offsets in self._resident(step)]
             for column in columns:
-                # One access may serve two instructions, so it is told of the next one too.
-                pair = [x for x in (column, column ^ columns.step) if x in columns]
-                streamed.read([at for x in sorted(pair) for at in self._streamed(step, x)])
+                # One access may serve several instructions, so it is told of the next ones too.
+                first = columns.index(column) // together * together
+                group = columns[first : first + together]
+                streamed.read([at for x in group for at in self._streamed(step, x)])
                 right = gpu_ops.pack(streamed.read(self._streamed(step, column)))
                 for row, left in zip(rows, lefts, strict=True):
                     a, b = (left, right) if instruction.resident_is_a else (right, left)

@@ -162,4 +162,6 @@ def _tanh(x: Value, target: Gpu) -> Value:
     square = small * small
     top = small * fma(fma(square, 21, 1260), square, 10395)
     bottom = fma(fma(square + 210, square, 4725), square, 10395)
-    return where(is_small, top, where(x < 0, t - 1, 1 - t)) / where(is_small, bottom, 1 + t)
+    top, bottom = where(is_small, top, where(x < 0, t - 1, 1 - t)), where(is_small, bottom, 1 + t)
+    # A full division would test each element for the ends of the range, which this never nears.
+    return top * gpu_ops.quick_reciprocal(bottom) if target.is_ieee else top / bottom

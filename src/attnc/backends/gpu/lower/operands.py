@@ -47,6 +47,10 @@ def _gets_matrices(grid: Grid) -> bool:
     return grid.instruction is not None and grid.target.gets_matrices
 
 
+def _is_parallelogram(corners: Sequence[Offsets]) -> bool:
+    return len(corners) == 4 and all(a + d == b + c for a, b, c, d in zip(*corners, strict=True))
+
+
 class FromSheet:
     """Reads each vector once, so it serves one straight run of code."""
 
@@ -64,8 +68,10 @@ class FromSheet:
     def read(self, wanted: Sequence[Offsets]) -> list[Value]:
         if _gets_matrices(self._grid):
             corners = [x for x in wanted[::2] if x not in self._known]
-            for first in range(0, len(corners), 4):
-                self._get_matrices(corners[first : first + 4])
+            while corners:
+                count = 4 if _is_parallelogram(corners[:4]) else 2
+                self._get_matrices(corners[:count])
+                del corners[:count]
         for offsets in wanted:
             if offsets not in self._known:
                 self._get_run(*offsets)
@@ -88,8 +94,8 @@ class FromSheet:
         self._known |= {at: gpu_ops.element(vector, lane) for lane, at in enumerate(run)}
 
     def _get_matrices(self, corners: Sequence[Offsets]) -> None:
-        """Two or four matrices, which a fragment's elements always place at a parallelogram."""
-        first, second, third = (*corners, corners[0])[:3]
+        """One, two, or four that lie at the corners of a parallelogram."""
+        first, second, third = (*corners, corners[0], corners[0])[:3]
         bases = [
             base.with_lanes(
                 (_MATRIX_ROWS if dim == self._is_turned else (0, 0, 0))

@@ -18,6 +18,7 @@ from attnc.backends.gpu.lower import tensors
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
 from attnc.backends.gpu.lower.layout import ByThread, Grid
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
+from attnc.backends.gpu.lower.strided import Strided, is_strided
 from attnc.ir import gpu_ops, ops
 from attnc.ir.counts import log2
 from attnc.ir.dtypes import BOOL, F32, I32, DType
@@ -25,6 +26,7 @@ from attnc.ir.lane_ops import quotient
 from attnc.ir.nodes import Axis, Op, Value
 
 _SINGLES_AT_ONCE = 4
+_LINE_BYTES = 128  # of a cache
 _PHASE_BITS = 3  # shared memory serves eight wide accesses at once
 _SECTOR_BITS = 2  # four threads side by side use all that memory delivers at once
 
@@ -88,6 +90,8 @@ class Stage:
         self.is_wide = self._lanes > 1 and grid.target.unrolls
         is_direct = self._source is dtype and not self._turns and may_write_early
         self.is_async = grid.target.copies_async and self.is_wide and is_direct
+        self._is_in_loop = False
+        self._strided: Strided | None = None
 
     def _widest(self) -> int:
         if self._load is None or contiguous_axis(self._load) is not self._along:
@@ -106,10 +110,14 @@ class Stage:
         def rounds(block: int, along: int) -> tuple[range, range]:
             return range(0, length, self._lanes << along), range(0, width, block << bits - along)
 
+        line_bits = log2(_LINE_BYTES // (self._lanes * self._source.size_bytes))
+
         def loads(choice: tuple[int, int]) -> tuple[int, int, int]:
             block, along = choice
             first, second = rounds(block, along)
-            return len(first) * len(second) * block, -block, -along
+            # A thread's loads from one row share an address, so rows go a line at a time.
+            side_by_side = along if self._turns else -abs(along - line_bits)
+            return len(first) * len(second) * block, -block, -side_by_side
 
         blocks = [x for x in (2, 4, 8) if self._turns and x <= self._lanes and width % x == 0]
         most = min(bits, log2(length // self._lanes))
@@ -148,6 +156,8 @@ class Stage:
     def _is_aligned(self, here: Elements) -> Value:
         if self._load is None or not self.is_wide:
             return ops.const(False, BOOL)
+        if self._strided:
+            return self._strided.is_aligned
         return tensors.is_aligned(here, self._load, self._lanes)
 
     def nothing(self) -> list[Value]:
@@ -157,28 +167,39 @@ class Stage:
         zero = ops.const(0, F32).to(self._raw) if self._raw.is_float else ops.const(0, self._raw)
         return [gpu_ops.pack([zero] * self._lanes)] * (len(self._shape.rounds) * self._shape.block)
 
-    def begin(self, here: Elements, wanted: Value | None = None) -> list[Value]:
-        """Gives what `finish` takes. Unless the tile is `wanted`, no tensor is touched."""
-        wanted = ops.const(True, BOOL) if wanted is None else wanted
+    def prepare(self, outside: Elements, loop: Op) -> None:
+        """Before a loop that stages the tile on each trip, work out what all trips share."""
+        self._is_in_loop = True
+        if self._load and is_strided(self._load, loop, self._along):
+            first = next(self._blocks())[0]
+            self._strided = Strided(outside, self._load, loop, first, self._lanes)
+
+    def begin(self, here: Elements) -> list[Value]:
+        """Gives what `finish` takes."""
         load = self._load
         if load is None or not self.is_wide:
             return []
-        if self.is_async:
-            is_aligned = self._is_aligned(here)
-            ops.when(
-                wanted,
-                lambda: ops.when(
-                    is_aligned, lambda: self._copy(here.inner(), load), lambda: self._singly(here)
-                ),
-            )
-            return []
 
-        def get() -> list[Value]:
-            inner = here.inner()
-            places = itertools.chain.from_iterable(self._blocks())
-            return [tensors.get(inner, load, place, self._raw, self._lanes) for place in places]
+        def start(is_whole: bool) -> list[Value]:
+            inner, places = here.inner(), [x for block in self._blocks() for x in block]
+            pairs = zip(places, self._addresses(inner, load, places), strict=True)
+            return [x for pair in pairs for x in self._start(inner, load, *pair, is_whole)]
 
-        return list(ops.branch(wanted & self._is_aligned(here), get, self.nothing))
+        def unaligned() -> list[Value]:
+            if self.is_async:
+                self._singly(here)
+            return self.nothing()
+
+        def with_care() -> Sequence[Value]:
+            return ops.branch(self._is_aligned(here), lambda: start(False), unaligned)
+
+        if self._strided is None:
+            return list(with_care())
+        is_quick = self._is_aligned(here)
+        for axis in self._order:
+            extent = here.extent(axis)
+            is_quick &= True if isinstance(extent, int) else extent.eq(axis.size)
+        return list(ops.branch(is_quick, lambda: start(True), with_care))
 
     def finish(self, here: Elements, vectors: Sequence[Value]) -> None:
         if self.is_async:
@@ -188,17 +209,31 @@ class Stage:
         else:
             ops.when(self._is_aligned(here), lambda: self._put(vectors), lambda: self._singly(here))
 
-    def _copy(self, here: Elements, load: Op) -> None:
-        memory, size_bytes = self.sheet.memory, self._lanes * self._dtype.size_bytes
-        for (place,) in self._blocks():
-            start, exists = tensors.address(here, load, place), here.exists(self._order, place)
-            offset, inside = self.sheet.offset(place), self._inside(place)
-            if inside.constant:
-                gpu_ops.copy(memory, offset, here.tensor(load), start, size_bytes, exists)
-            else:  # a copy cannot be switched off, and this round overhangs the sheet
-                gpu_ops.put(
-                    memory, offset, tensors.get(here, load, place, self._raw, self._lanes), inside
-                )
+    def _addresses(self, here: Elements, load: Op, places: Sequence[Place]) -> list[Value]:
+        """All before the first access, so that any loads which they take overlap."""
+        if self._strided:
+            return list(self._strided.addresses(here, places))
+        return [tensors.address(here, load, place) for place in places]
+
+    def _start(
+        self, here: Elements, load: Op, place: Place, address: Value, is_whole: bool
+    ) -> list[Value]:
+        """One wide load. If the tile `is_whole`, no position need be tested at run time."""
+        tensor, exists = here.tensor(load), ops.const(True, BOOL)
+        for axis in self._order:
+            extent = here.extent(axis)
+            is_known = is_whole and not isinstance(extent, int)
+            exists &= place[axis].below(axis.size if is_known else extent)
+        if not self.is_async:
+            return [gpu_ops.get(tensor, address, self._raw, self._lanes, exists)]
+        memory, offset, inside = self.sheet.memory, self.sheet.offset(place), self._inside(place)
+        if inside.constant:
+            size_bytes = self._lanes * self._dtype.size_bytes
+            gpu_ops.copy(memory, offset, tensor, address, size_bytes, exists)
+        else:  # a copy cannot be switched off, and this round overhangs the sheet
+            vector = gpu_ops.get(tensor, address, self._raw, self._lanes, exists)
+            gpu_ops.put(memory, offset, vector, inside)
+        return []
 
     def _put(self, vectors: Sequence[Value]) -> None:
         remaining = iter(vectors)
@@ -221,11 +256,14 @@ class Stage:
         threads, (length, width) = self._grid.threads, map(self._rooms.__getitem__, self._order)
         count = length * width
         at_once = min(_SINGLES_AT_ONCE, -(-count // threads))
+        thread = gpu_ops.thread()
+        if self._is_in_loop:  # or compilers would prepare this before it, and hold it in registers
+            thread = gpu_ops.exchange(thread, 1)
 
         def move(start: Value) -> None:
             here, moves = outside.inner(), []
             for turn in range(at_once):
-                number = gpu_ops.thread() + (start.to(I32) + turn * threads)
+                number = thread + (start.to(I32) + turn * threads)
                 row = quotient(number, length)
                 place = {
                     self._along: Position(number - row * length, length - 1),
@@ -266,6 +304,11 @@ class Stage:
         ops.repeat(0, count, threads, move)
 
     def _single(self, here: Elements, place: Place) -> Value:
+        if self._load and self._strided:
+            address, exists = self._strided.address(here, place), here.exists(self._order, place)
+            return self._converted(
+                gpu_ops.get(here.tensor(self._load), address, self._raw, 1, exists)
+            )
         if self._load and len(self._load.results[0].axes) == len(self._order):
             return self._converted(tensors.get(here, self._load, place, self._raw))
         x = ops.where(here.exists(self._order, place), here.at(self._tile, place), 0)

@@ -17,3 +17,4 @@ class Tactics:
     overlays: bool = False  # whether buffers of one loop may share memory, at the cost of barriers
     # In kernels with products, how many lie along the major axis, and along the others.
     subgroups: tuple[int, int] = (1, 1)
+    registers: int | None = None  # the most that an assembler may give a thread of those kernels

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from attnc.backends.access import contiguous_axis, indices_of
 from attnc.backends.gpu.lower import numbers, runs
@@ -15,20 +15,25 @@ from attnc.ir.nodes import Axes, Axis, Op, Value
 
 def address(here: Elements, access: Op, place: Place) -> Value:
     """In bytes. What all threads share is summed apart, since a GPU does that only once."""
-    tensor = access.attrs["tensor"]
     common, own = ops.const(0), ops.const(0)
+    for stride, term in scaled_terms(here, access):
+        if term.kind == "iota":
+            common += stride * place[term.axes[0]].offset
+            own += stride * place[term.axes[0]].base.to(INDEX)
+        elif term.axes:
+            own += stride * here.at(term, place)
+        else:
+            common += stride * here.scalar(term)
+    return common + own
+
+
+def scaled_terms(here: Elements, access: Op) -> Iterator[tuple[Value, Value]]:
+    """The terms of all its indices, each after its stride."""
+    tensor = access.attrs["tensor"]
     for dim, index in enumerate(indices_of(access)):
         stride = ops.const(tensor.dtype.size_bytes)
         stride = stride if dim == tensor.unit_dim else ops.stride(here.tensor(access), dim)
-        for term in _terms(index):
-            if term.kind == "iota":
-                common += stride * place[term.axes[0]].offset
-                own += stride * place[term.axes[0]].base.to(INDEX)
-            elif term.axes:
-                own += stride * here.at(term, place)
-            else:
-                common += stride * here.scalar(term)
-    return common + own
+        yield from ((stride, term) for term in terms(index))
 
 
 def is_aligned(here: Elements, access: Op, lanes: int) -> Value:
@@ -41,7 +46,7 @@ def is_aligned(here: Elements, access: Op, lanes: int) -> Value:
         if dim != tensor.unit_dim:
             bits |= ops.stride(memory, dim)
             continue
-        for term in _terms(index):
+        for term in terms(index):
             bits |= 0 if term.axes else here.scalar(term) * size_bytes
     in_step = (ops.const(here.extent(axis), I32) & lanes - 1).eq(0)
     fits: Value = in_step & (bits.to(I32) & lanes * size_bytes - 1).eq(0)
@@ -169,7 +174,7 @@ def _by_rows(
     return ops.loop(0, spread.room, spread.offset(1), values, trip)
 
 
-def _terms(index: Value) -> list[Value]:
+def terms(index: Value) -> list[Value]:
     if index.kind == "add" and index.axes and not (index.op and index.op.attrs):
-        return [term for operand in index.operands for term in _terms(operand)]
+        return [term for operand in index.operands for term in terms(operand)]
     return [index]
