@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.in_torch import assert_close, gradients_of, one_thread, our_kernels, tensors  # noqa: F401
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import attnc
@@ -101,19 +101,19 @@ def test_a_learned_scale_is_refused_in_a_compiled_call_too():
         torch.compile(lambda x: sdpa(x, x, x, scale=scale), backend="eager")(q)
 
 
-def test_other_calls_end_a_compiled_graph_once():
-    def block(x):
-        out, lse = attnc.attention(x * 2, x, x, return_lse=True)
-        return attnc.merge([out], [lse])[0] + 1
+def test_a_compiled_kernel_ends_the_graph_once():
+    (x,), graphs = tensors((2, 4, 20, 16)), []
+    kernel = attnc.compile(attnc.describe(x, x, x))
 
-    (x,), graphs = tensors((2, 4, 20, 16), grad=True), []
+    def block(x):
+        return kernel(x * 2, x, x) + 1
+
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     out = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)(x)
     assert len(graphs) == 2
     assert torch._dynamo.utils.counters["frames"]["total"] < 20  # none of the compiler's own
-    expected = TORCH_SDPA(x * 2, x, x) + 1
-    assert_close((out, gradients_of(out, x)), (expected, gradients_of(expected, x)))
+    assert_close(out, TORCH_SDPA(x * 2, x, x) + 1)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
@@ -125,18 +125,18 @@ def test_other_calls_end_a_compiled_graph_once():
     ],
     ids=["make_fx", "jit"],
 )
-def test_a_tracer_gets_the_operator_or_an_error(trace):
+@pytest.mark.parametrize("function", [sdpa, flex_attention])
+def test_a_tracer_gets_the_operator_or_an_error(trace, function):
     q, other, k = tensors(*[(2, 4, 20, 16)] * 3)
-    assert_close(trace(lambda x: sdpa(x, k, k), q)(other), TORCH_SDPA(other, k, k))
-    attnc.attention(q, k, k)  # so that it is remembered
+    assert_close(trace(lambda x: function(x, k, k), q)(other), TORCH_SDPA(other, k, k))
+    kernel = attnc.compile(attnc.describe(q, k, k))
+    kernel(q, k, k)  # so that it is remembered
     with pytest.raises(attnc.UnsupportedError, match="part of a graph"):
-        trace(lambda x: attnc.attention(x, k, k), q)
-    with pytest.raises(attnc.UnsupportedError, match="part of a graph"):
-        trace(lambda x: flex_attention(x, k, k), q)
+        trace(lambda x: kernel(x, k, k), q)
 
 
 def test_no_kernel_writes_into_a_fake_result():
     (q,) = tensors((2, 4, 20, 16))
     attnc.attention(q, q, q)
-    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(attnc.UnsupportedError):
-        attnc.attention(q, q, q)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(attnc.attention(q, q, q), FakeTensor)

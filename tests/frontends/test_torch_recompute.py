@@ -50,6 +50,13 @@ def test_the_seed_survives_a_memory_budget(budget, backend):
         check_dropped_weights(torch.compile(twice, fullgraph=True, backend=backend))
 
 
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_the_seed_survives_a_memory_budget_under_vmap(randomness):
+    mapped = torch.vmap(twice, randomness=randomness)
+    with torch._functorch.config.patch(activation_memory_budget=0.1):
+        check_dropped_weights(torch.compile(mapped, fullgraph=True, backend="aot_eager"))
+
+
 def saving(*operators):
     return partial(create_selective_checkpoint_contexts, list(operators))
 

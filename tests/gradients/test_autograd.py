@@ -189,8 +189,6 @@ def test_no_gradient_goes_missing():
             attnc.attention(q, k, v, **options)
     with pytest.raises(attnc.UnsupportedError, match="paged_attention has no backward"):
         attnc.paged_attention(q, k, v, [[0], [1]], [30, 30])
-    with pytest.raises(attnc.UnsupportedError, match="transforms"):
-        torch.func.grad(lambda x: attnc.attention(x, k, v).sum())(q)
     with pytest.raises(attnc.UnsupportedError, match="nested"):
         attnc.attention(torch.nested.as_nested_tensor(list(q), layout=torch.jagged), k, v)
     with pytest.raises(attnc.UnsupportedError, match="too coarse"):

@@ -21,7 +21,7 @@ def dropped(tile: Value, entry: Entry, at: Coordinates, instead: Operand = 0) ->
 def _kept(entry: Entry, at: Coordinates) -> Value:
     problem, op, here = entry.problem, entry.problem.op, {**entry.at, **at}
     position = [axis for axis in op.roles.query if axis == op.names.query]
-    head = [axis for axis in op.roles.batch + op.roles.query if axis not in position]
+    head = [x for x in op.roles.batch + op.roles.query if x not in (*position, *op.drops_alike)]
     low, high = (half.to(U32) for half in _seed(entry))
 
     def word(stream: Value, index: Value) -> Value:

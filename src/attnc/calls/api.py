@@ -16,7 +16,7 @@ from attnc.errors import InputError
 from attnc.op.parameters import Options, options_from
 from attnc.op.schedule import Schedule
 from attnc.runtime.arrays.library import differentiating, libraries_in_use
-from attnc.runtime.arrays.tracers import ends_the_graph
+from attnc.runtime.arrays.tracers import is_dynamo_tracing, is_traced
 from attnc.runtime.binder import bound
 
 
@@ -66,7 +66,11 @@ def attention(
         scale, mask, causal, window, q_offset, kv_lengths, kv_scale, softcap, sinks,
         score_mod, mask_mod, layout, return_lse, schedule, target, out, None, None, None,
     )  # fmt: skip
-    return _attend(q, k, v, tuple.__new__(Options, given))
+    if is_traced(q):
+        return _attend_by_name(q, k, v, dict(zip(Options._fields, given, strict=True)))
+    if score_mod is None and mask_mod is None:
+        return attend(q, k, v, tuple.__new__(Options, given))
+    return _attend_with_mods(q, k, v, tuple.__new__(Options, given))
 
 
 def paged_attention(
@@ -108,13 +112,14 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     return (out, lse) if call.op.lse else out
 
 
-@ends_the_graph
 def _attend_by_name(q: Any, k: Any, v: Any, given: dict[str, Any], *required: str) -> Any:
     for name in required:
         if given[name] is None:
             raise InputError(f"{name} is None; pass an array of integers.")
+    if is_traced(q):
+        return _in_graph(q, k, v, given)
     if "score_mod" in given or "mask_mod" in given:
-        return _attend(q, k, v, options_from(given))
+        return _attend_with_mods(q, k, v, options_from(given))
     return _attend_without_mods(q, k, v, given)
 
 
@@ -123,10 +128,17 @@ def _attend_without_mods(q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
     return attend(q, k, v, options_from(given))
 
 
-@ends_the_graph
-def _attend(q: Any, k: Any, v: Any, options: Options) -> Any:
-    if options.score_mod is None and options.mask_mod is None:
-        return attend(q, k, v, options)
+def _in_graph(q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
+    if is_dynamo_tracing():
+        from attnc.calls.graphs import capture
+
+        return capture.call(_attend_by_name, q, k, v, given)
+    from attnc.calls.graphs import attention
+
+    return attention.attend(q, k, v, options_from(given))
+
+
+def _attend_with_mods(q: Any, k: Any, v: Any, options: Options) -> Any:
     return attend(q, k, v, options, trace_mods(options, q))
 
 

@@ -26,6 +26,7 @@ class Dropout(NamedTuple):
 
     p: float
     seed: Any
+    repeats: tuple[int, ...] = ()  # which batch axes have the same weights dropped all along them
 
     def added_to(self, call: Call) -> Call:
         tensors, scalars = call.tensors, call.scalars | _rate(self.p)
@@ -41,7 +42,8 @@ class Dropout(NamedTuple):
             scalars |= _halves(self.seed.item())
         else:
             scalars |= _halves(self.seed)
-        op = replace(call.op, dropout=True, loads_seed=loads_seed)
+        repeats = tuple([call.op.names.batch[at] for at in self.repeats])
+        op = replace(call.op, dropout=True, loads_seed=loads_seed, drops_alike=repeats)
         return Call(op, call.sizes, tensors, scalars)
 
 

@@ -81,13 +81,6 @@ class Request(NamedTuple):
 
 def differentiated(library: Library, q: Any, k: Any, v: Any, options: Options, mods: Mods) -> Any:
     """`attention`, differentiable with respect to Q, K, V, the mask and the sinks."""
-    if options.out is not None:
-        raise UnsupportedError("A result that is written into `out` has no gradient; leave it out.")
-    if options.page_table is not None:
-        raise UnsupportedError(
-            "paged_attention has no backward pass; call it under torch.no_grad(), or gather the "
-            "keys and call attention or varlen_attention."
-        )
     inputs = Gradients(
         q=library.tracked("q", q),
         k=library.tracked("k", k),
@@ -95,12 +88,7 @@ def differentiated(library: Library, q: Any, k: Any, v: Any, options: Options, m
         mask=None if options.mask is None else library.tracked("mask", options.mask),
         sinks=options.sinks if library_of(options.sinks) is library else None,
     )
-    for name, array in inputs._asdict().items():
-        if array is not None and library.wants_gradient(array) and array.itemsize == 1:
-            raise UnsupportedError(
-                f"{name} requires a gradient, which {array.dtype} is too coarse to hold; "
-                "detach it, or convert it to a wider type."
-            )
+    check_differentiable(library, options, **inputs._asdict())
     tables = [
         library.tracked("a table", x.owner if x.library is library else x) for x in mods.tables
     ]
@@ -113,6 +101,22 @@ def differentiated(library: Library, q: Any, k: Any, v: Any, options: Options, m
     return_lse = flag("return_lse", options.return_lse)
     out, lse = library.differentiate(request, *inputs, *tables, both=return_lse)
     return (out, lse) if return_lse else out
+
+
+def check_differentiable(library: Library, options: Options, **inputs: Any) -> None:
+    if options.out is not None:
+        raise UnsupportedError("A result that is written into `out` has no gradient; leave it out.")
+    if options.page_table is not None:
+        raise UnsupportedError(
+            "paged_attention has no backward pass; call it under torch.no_grad(), or gather the "
+            "keys and call attention or varlen_attention."
+        )
+    for name, array in inputs.items():
+        if library_of(array) is library and library.wants_gradient(array) and array.itemsize == 1:
+            raise UnsupportedError(
+                f"{name} requires a gradient, which {array.dtype} is too coarse to hold; "
+                "detach it, or convert it to a wider type."
+            )
 
 
 def forward(q: Any, k: Any, v: Any, *, dropout: Dropout | None = None, **options: Any) -> Any:

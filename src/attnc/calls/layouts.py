@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from attnc.errors import InputError, UnsupportedError
@@ -23,7 +24,18 @@ class Maps(NamedTuple):
     broadcasts: bool
 
 
-def maps_for(views: Mapping[str, View], options: Options) -> Maps:
+@dataclass(frozen=True)
+class Stacked:
+    """A layout with `depth` more batch axes before the others, as `vmap` adds them."""
+
+    layout: str
+    depth: int
+
+
+def axes_for(
+    views: Mapping[str, View], options: Options
+) -> tuple[dict[str, list[str]], Names, bool]:
+    """Those of each operand, what the options call them, and whether Q, K and V broadcast."""
     if any(x is not None for x in (options.page_table, options.q_starts, options.kv_starts)):
         axes, names = _indirect(views, options)
     elif options.layout is None:
@@ -38,6 +50,11 @@ def maps_for(views: Mapping[str, View], options: Options) -> Maps:
                 f"{name} has shape {shape}, but should have {len(axes[name])} dimensions, "
                 f"[{', '.join(axes[name])}]; reshape it."
             )
+    return axes, names, broadcasts
+
+
+def maps_for(views: Mapping[str, View], options: Options) -> Maps:
+    axes, names, broadcasts = axes_for(views, options)
     group = _group(views, axes, broadcasts)
     dims: dict[str, Dims] = {}
     for name, letters in axes.items():
@@ -74,6 +91,11 @@ def _indirect(views: Mapping[str, View], options: Options) -> tuple[dict[str, li
 
 
 def _spelled(layout: object, *, has_mask: bool) -> tuple[dict[str, list[str]], Names]:
+    if isinstance(layout, Stacked):
+        inner, names = _spelled(layout.layout, has_mask=has_mask)
+        outer = [f"b{position}" for position in range(layout.depth)]
+        stacked = {name: [*outer, *letters] for name, letters in inner.items()}
+        return stacked, names._replace(batch=(*outer, *names.batch))
     match = _LAYOUT.fullmatch("".join(layout.split())) if isinstance(layout, str) else None
     if match is None:
         raise InputError(

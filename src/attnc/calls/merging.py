@@ -15,25 +15,37 @@ from attnc.errors import DeviceError, InputError
 from attnc.ir.dtypes import BF16, F16, F32, F64, DType
 from attnc.runtime.arrays.library import Library, differentiating, is_resident, library_of
 from attnc.runtime.arrays.places import Place, where
-from attnc.runtime.arrays.tracers import ends_the_graph
+from attnc.runtime.arrays.tracers import is_dynamo_tracing, is_traced
 from attnc.runtime.arrays.view import View, dense_strides, view_of
 from attnc.runtime.binder import bound
 from attnc.runtime.devices.device import Job
 
 
-@ends_the_graph
 def merge(outs: Any, lses: Any) -> tuple[Any, Any]:
     """Join results over disjoint sets of keys into the `(out, lse)` of all those keys.
 
     `outs` and `lses` are lists with an array for each part, or arrays whose first axis is the
     part. Each result has value_dim last.
     """
+    if is_traced(outs[0] if _is_listed(outs) and outs else outs):
+        merged: tuple[Any, Any] = _in_graph(outs, lses)
+        return merged
     given = [x for each in (outs, lses) for x in (each if _is_listed(each) else [each])]
     if library := differentiating(*given):
         outs, lses = _tracked(library, "outs", outs), _tracked(library, "lses", lses)
         out, lse = library.differentiate(_Merge(len(outs)), *outs, *lses)
         return out, lse.clone()  # the graph holds the other, and the caller may change this one
     return merge_on(None, outs, lses)
+
+
+def _in_graph(outs: Any, lses: Any) -> Any:
+    if is_dynamo_tracing():
+        from attnc.calls.graphs import capture
+
+        return capture.call(merge, outs, lses)
+    from attnc.calls.graphs import merge as operator
+
+    return operator.merge(outs, lses)
 
 
 def _is_listed(parts: Any) -> bool:
@@ -142,10 +154,16 @@ class _Merge(NamedTuple):
         outs, lses = parts[: self.outs], parts[self.outs :]
         logits, wide = library_of(lse).stacked(lses).to(lse.dtype), d_out.to(lse.dtype)
         weights = (logits - logits.amax(0)).exp()
-        d_outs, d_lses = [], []
-        for out, logit, weight in zip(outs, logits, weights / weights.sum(0), strict=True):
-            surplus = (wide * (out.to(wide.dtype) - merged)).sum(-1)
-            surplus, is_empty = surplus if d_lse is None else surplus + d_lse, logit == -math.inf
-            d_outs.append((wide * weight[..., None]).masked_fill(is_empty[..., None], 0))
-            d_lses.append((surplus * weight).masked_fill(is_empty, 0))
+        each = zip(outs, logits, weights / weights.sum(0), strict=True)
+        d_outs, d_lses = zip(*(part_gradients(*x, merged, wide, d_lse) for x in each), strict=True)
         return [*d_outs, *d_lses]
+
+
+def part_gradients(
+    out: Any, logit: Any, weight: Any, merged: Any, d_out: Any, d_lse: Any
+) -> tuple[Any, Any]:
+    """Of one part's result and lse, or of a stack of them. `d_out` has the type of sums."""
+    surplus = (d_out * (out.to(d_out.dtype) - merged)).sum(-1)
+    surplus, is_empty = surplus if d_lse is None else surplus + d_lse, logit == -math.inf
+    d_part = (d_out * weight[..., None]).masked_fill(is_empty[..., None], 0)
+    return d_part, (surplus * weight).masked_fill(is_empty, 0)

@@ -109,6 +109,7 @@ class AttentionOp:
     dropout: bool = False  # the seed and the rate arrive at run time
     backward: Backward | None = None
     loads_seed: bool = False  # dropout's seed lies on the card, and is not passed as numbers
+    drops_alike: tuple[str, ...] = ()  # the batch axes that dropout takes no notice of
     index_type: DType = I64  # of lengths, offsets, starts and page tables; I32 only if unchecked
     unordered: bool = False  # a card may sum d_q in any order, so its bits need not repeat
 

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import ref
 
@@ -26,10 +27,11 @@ _MOST_FORMS = 256  # passing over one takes a microsecond or two, and recording 
 
 class _Thread(threading.local):
     recording: Recording | None = None
+    is_unbound = False
 
 
 _thread = _Thread()
-_under_way: set[Recording] = set()  # on any thread; asking `_thread` takes 1% of a short call
+_under_way: set[object] = set()  # on any thread; asking `_thread` takes 1% of a short call
 
 
 def _recording() -> Recording | None:
@@ -98,7 +100,7 @@ def bound(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if _under_way and _thread.recording:
+        if _under_way and (_thread.recording or _thread.is_unbound):
             # Symbols make this part of the caller's binder. Real arguments come from elsewhere,
             # such as a signal handler that runs while the caller compiles.
             return _under(_thread.recording if varies(arguments) else None, function, arguments)
@@ -115,6 +117,18 @@ def bound(function: F) -> F:
         return function(*arguments)
 
     return cast(F, call)
+
+
+@contextmanager
+def unbound() -> Iterator[None]:
+    """Within this, the thread's functions run as they are written, and leave no binder."""
+    outer, _thread.is_unbound = _thread.is_unbound, True
+    _under_way.add(token := object())
+    try:
+        yield
+    finally:
+        _under_way.discard(token)
+        _thread.is_unbound = outer
 
 
 def _under(recording: Recording | None, function: Callable[..., T], arguments: Iterable[Any]) -> T:

@@ -72,7 +72,8 @@ class Piece:
             tensors |= _gathered(op, tensors, whole.sizes[SLOT], shapes_only)
         scalars |= {f"origin_of_{name}": span.start for name, span in origins.items()}
         scalars |= {f"origin_along_{axis}": self._range(axis).start for axis in whole.sizes}
-        heads = tuple(x for x in op.roles.batch + op.roles.query if x != op.names.query)
+        others = op.names.query, *op.drops_alike
+        heads = tuple(x for x in op.roles.batch + op.roles.query if x not in others)
         scalars["first_head"] = self._flat(heads).start
         sizes = whole.sizes | {axis: len(span) for axis, span in spans.items()}
         return Call(self._op(), sizes, tensors, scalars)

@@ -16,6 +16,7 @@ from attnc.calls.mods.traced import KINDS, Trace, Traced, Untraceable, kind_of
 from attnc.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 from attnc.op.formula import NOT_OPERATIONS
 from attnc.runtime.arrays.library import is_array
+from attnc.runtime.arrays.tracers import symbol_kind
 from attnc.runtime.arrays.view import element_type
 
 Function = Callable[..., StandIn]
@@ -32,9 +33,10 @@ def operands(*values: Any) -> list[StandIn]:
 
 
 def number_in(x: StandIn) -> Any:
-    """None unless it is a captured number."""
+    """None unless it is a captured number whose value is known."""
     term = x.trace.terms[x.terms.position] if type(x.terms) is Traced else None
-    return x.trace.numbers[str(term.detail)] if term and term.name in ("number", "wide") else None
+    number = x.trace.numbers[str(term.detail)] if term and term.name in ("number", "wide") else None
+    return None if symbol_kind(number) else number
 
 
 def _fits(x: StandIn, dtype: DType) -> bool:

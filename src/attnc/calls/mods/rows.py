@@ -335,7 +335,7 @@ def searched(x: Any, edges: Any, *, right: bool, either_way: bool = False) -> St
     size, zero = edges.shape[0], e.constant(trace, 0)
     if not size:
         return zero.like(zero.terms, Type(I64))
-    if isinstance(edges, Table) and size <= _MOST_COMPARED:
+    if isinstance(edges, Table) and type(size) is int and size <= _MOST_COMPARED:
         edges = edges.read(trace)
     descends = e.lt(edges[e.constant(trace, -1)], edges[zero]) if either_way else None
 
@@ -346,7 +346,11 @@ def searched(x: Any, edges: Any, *, right: bool, either_way: bool = False) -> St
     if isinstance(edges, StandIn):
         return folded(e.add, [e.converted(precedes(edge), I64) for edge in edges])
     found, length = zero.like(zero.terms, Type(I64)), operand(trace, size)
-    for bit in reversed(range(size.bit_length())):
+    # A size that is a graph's symbol gets a bound that it will seldom pass.
+    bits = (
+        size.bit_length() if type(size) is int else next(x for x in range(12, 64) if size < 1 << x)
+    )
+    for bit in reversed(range(bits)):
         further = e.minimum(e.add(found, e.constant(trace, 1 << bit)), length)
         found = e.where(precedes(edges[e.sub(further, e.constant(trace, 1))]), further, found)
     return found

@@ -13,10 +13,13 @@ from attnc.calls.mods.stand_ins import Operand, StandIn, spelled, trace_of
 from attnc.calls.mods.traced import Trace, Traced, Untraceable, check_look_up, kind_of
 from attnc.ir.dtypes import BOOL, F32, F64, I64, U64, DType
 from attnc.runtime.arrays.library import is_array
+from attnc.runtime.arrays.tracers import stands_for_numpy, symbol_kind
 from attnc.runtime.arrays.view import View, element_type, view_of
 
 LONGEST_ROW = 1024  # each element becomes terms of its own
 NUMBERS = {bool: Type(BOOL, NUMBER), int: Type(I64, NUMBER), float: Type(F64, NUMBER)}
+_BY_KIND = {"bool": NUMBERS[bool], "int": NUMBERS[int], "float": NUMBERS[float]}
+_ANY_LENGTH = range(2**62)  # a whole dimension, of a size that a graph knows only as a symbol
 _CAPTURED = "an array that it captures"
 
 
@@ -43,11 +46,14 @@ class Table(Operand):
 
     @property
     def chosen(self) -> tuple[Any, ...]:
-        return tuple(map(range, self._whole)) if self._chosen is None else self._chosen
+        if self._chosen is not None:
+            return self._chosen
+        return tuple([range(n) if type(n) is int else _ANY_LENGTH for n in self._whole])
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple([len(x) for x in self.chosen if type(x) is range])
+        spans = [x for x in enumerate(self.chosen) if type(x[1]) is range]
+        return tuple([self._whole[dim] if x is _ANY_LENGTH else len(x) for dim, x in spans])
 
     @property
     def dtype(self) -> Any:
@@ -92,11 +98,13 @@ class Table(Operand):
 
     def _within(self, dim: int, span: range, index: Any) -> Any:
         if type(index) is slice:
-            return span[index]
+            if span is not _ANY_LENGTH:
+                return span[index]
+            return span if index == slice(None) else range(self._whole[dim])[index]
         if isinstance(index, Operand):
             index = index.read(trace_of(index))
             index = index.like(index.terms)  # as it is now, whatever is done to it in place
-        if span == range(self._whole[dim]):
+        if span is _ANY_LENGTH or span == range(self._whole[dim]):
             return index
         if not span:
             raise Untraceable("it indexes an empty slice; give it an element")
@@ -114,7 +122,8 @@ class Table(Operand):
         """Where no index is traced."""
         view = view_of(_CAPTURED, self.array)
         indices = [x.item() if hasattr(x, "item") else x for x in self.chosen]
-        check_look_up(view, [kind_of(NUMBERS.get(type(x), Type(F64)).dtype) for x in indices])
+        kinds = [symbol_kind(x) or kind_of(NUMBERS.get(type(x), Type(F64)).dtype) for x in indices]
+        check_look_up(view, kinds)
         array = self.array if is_array(self.array) else view.numpy()
         return array[
             tuple(min(max(i, -n), n - 1) for i, n in zip(indices, view.shape, strict=True))
@@ -123,7 +132,7 @@ class Table(Operand):
     def read(self, trace: Trace) -> StandIn:
         if self._changed is not None:
             return self._changed
-        view, shape = trace.view(self.array), self.shape
+        view, shape = trace.view(self.array), tuple(map(int, self.shape))  # rows are unrolled
         _show_library(trace, self.array)
         chosen = [x if type(x) is range else operand(trace, x) for x in self.chosen]
         type_, given = Type(_widened(view.dtype)), [x for x in chosen if type(x) is not range]
@@ -135,6 +144,7 @@ class Table(Operand):
         places, later = [], len(shape)
         for x in chosen:
             if type(x) is range:
+                x = range(shape[-later]) if x is _ANY_LENGTH else x
                 later -= 1
                 places.append(np.array([trace.const(at) for at in x])[(..., *[None] * later)])
             else:
@@ -189,6 +199,8 @@ def operand(trace: Trace, value: Any) -> StandIn:
         return _number(trace, value, NUMBERS[type(value)] if is_plain else Type(dtype, SCALAR))
     if isinstance(value, View) or is_array(value):
         return _array(trace, value)
+    if symbol := symbol_kind(value):
+        return _number(trace, value, _BY_KIND[symbol])
     for kind, known in NUMBERS.items():
         if isinstance(value, kind):
             return _number(trace, kind(value), known)
@@ -216,6 +228,9 @@ def _array(trace: Trace, array: Any) -> StandIn:
 def _show_library(trace: Trace, array: Any) -> None:
     if isinstance(array, np.ndarray):
         trace.dialect.show("numpy", hint=True)
+    elif stands_for_numpy(array):
+        if array.ndim:  # or it was one of NumPy's scalars
+            trace.dialect.show("numpy", hint=True)
     elif is_array(array):
         trace.dialect.show("torch")
 

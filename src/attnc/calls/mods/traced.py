@@ -15,6 +15,7 @@ from attnc.ir.dtypes import DType
 from attnc.op.formula import SMALL, Formula, Kind, Term
 from attnc.runtime.arrays import numpy_arrays
 from attnc.runtime.arrays.library import Library, is_resident
+from attnc.runtime.arrays.tracers import symbol_kind
 from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.binder import bound
 
@@ -85,8 +86,11 @@ class Trace:
             if value.trace is not self:
                 raise Untraceable("it uses a traced value kept from an earlier call; recompute it")
             return value
-        number = value
-        kind, name = _kind_of_number(number), f"number{len(self.numbers)}"
+        number, name = value, f"number{len(self.numbers)}"
+        if type(number) is not int and type(number) is not float and (kind := symbol_kind(number)):
+            self.numbers[name] = number  # of any size, until the graph runs
+            return self.add("wide" if kind == "int" else "number", kind, (), name)
+        kind = _kind_of_number(number)
         if kind == "int" and not -(2**63) <= number < 2**63:
             raise Untraceable(f"{number} does not fit in 64 bits; use a smaller integer")
         self.numbers[name] = number

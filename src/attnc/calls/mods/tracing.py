@@ -19,6 +19,7 @@ from attnc.ir.dtypes import BOOL, F32, F64, I64, DType
 from attnc.op.formula import Formula
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.library import Library, library_of
+from attnc.runtime.arrays.tracers import is_traced
 from attnc.runtime.arrays.view import LISTS, View, from_list, view_of
 from attnc.runtime.binder import bound
 
@@ -52,6 +53,8 @@ def table(array: Any) -> Table:
     """Let a mod index `array` with traced values. It is read at each call, but a list is copied."""
     if isinstance(array, Table):
         return array
+    if is_traced(array):  # it is checked when a mod indexes it
+        return Table(array)
     name = "The argument of attnc.table"
     array = from_list(name, array) if isinstance(array, LISTS) else array
     view_of(name, array)  # refuses what is not an array

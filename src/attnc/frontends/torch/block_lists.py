@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from attnc.errors import InputError
+from attnc.runtime.arrays.tracers import is_traced
 
 Rule = Callable[[Any, Any, Any, Any], Any]
 
-_MOST_RUNS, _RUNS_ON_A_CARD = 4, 2
+_MOST_RUNS, _RUNS_UNREAD = 4, 2
 _WHOLE = 1 << 30  # torch's block size for a mask that has no blocks, and so no lengths
 
 
@@ -27,8 +28,9 @@ def rule_of(block_mask: Any, q: Tensor, k: Tensor) -> Rule:
     if tuple(block_mask.BLOCK_SIZE) == (_WHOLE, _WHOLE):
         return inner
     _check_fit(block_mask, q, k)
-    sizes = block_mask.BLOCK_SIZE
-    rows, columns = (-(-x.shape[2] // size) for x, size in zip((q, k), sizes, strict=True))
+    sizes = [int(size) for size in block_mask.BLOCK_SIZE]
+    rows, columns = ((x.shape[2] + n - 1) // n for x, n in zip((q, k), sizes, strict=True))
+    columns += 2 * is_traced(q)  # a graph would be tied to whether there is one block or more
     partial = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, rows, columns)
     if block_mask.full_kv_num_blocks is None:
         listed = _member_of(partial, *sizes)
@@ -41,7 +43,7 @@ def rule_of(block_mask: Any, q: Tensor, k: Tensor) -> Rule:
 def _check_fit(block_mask: Any, q: Tensor, k: Tensor) -> None:
     *leading, queries, keys = block_mask.shape
     pairs = zip(reversed(leading), (q.shape[1], max(q.shape[0], k.shape[0])), strict=False)
-    broadcasts = len(leading) <= 2 and all(size in (1, wanted) for size, wanted in pairs)
+    broadcasts = len(leading) <= 2 and all(size == wanted or size == 1 for size, wanted in pairs)
     if not broadcasts or (queries, keys) != (q.shape[2], k.shape[2]):
         raise InputError(
             f"block_mask has shape {block_mask.shape}, but the scores have shape "
@@ -54,19 +56,24 @@ def _check_fit(block_mask: Any, q: Tensor, k: Tensor) -> None:
         )
 
 
+def _is_unread(tensor: Tensor) -> bool:
+    """Reading it would wait for a card, or tie a graph to its example."""
+    return bool(tensor.is_cuda or is_traced(tensor))
+
+
 def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
     """Booleans, [batch, heads, row blocks, key blocks]."""
     used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-    if indices.is_cuda:  # reading them would wait for the card, so a negative entry lists nothing
-        used &= indices >= 0
-    if indices.shape[-2] < rows or (indices.is_cpu and (used & (indices < 0)).any()):
+    if is_unread := _is_unread(indices):  # then a negative entry lists nothing
+        used = used & (indices >= 0)
+    if indices.shape[-2] < rows or (not is_unread and (used & (indices < 0)).any()):
         raise InputError(
             f"block_mask must list blocks from 0 for each of {rows} rows of blocks, but its "
             f"indices have shape {tuple(indices.shape)} or a negative entry; create it anew."
         )
     # Unused entries, and blocks past the last key, go to a column that is then dropped.
     places = torch.where(used, indices.clamp(max=columns), columns).long()
-    blocks = used.new_zeros(*used.shape[:-1], columns + 1).scatter_(-1, places, True)
+    blocks = used.new_zeros(*used.shape[:-1], columns + 1).scatter(-1, places, True)
     return blocks[(None,) * (4 - blocks.ndim)][..., :columns]
 
 
@@ -79,8 +86,8 @@ def _member_of(blocks: Tensor, block_rows: int, block_keys: int) -> Rule:
     """
     before = torch.nn.functional.pad(blocks, (1, 0))[..., :-1]
     run = (blocks & ~before).cumsum(-1) - 1
-    if blocks.is_cuda:  # only the kernel may read how many there are
-        kept, are_few = _RUNS_ON_A_CARD, (run < _RUNS_ON_A_CARD).all()
+    if _is_unread(blocks):  # only the kernel may read how many there are
+        kept, are_few = _RUNS_UNREAD, (run < _RUNS_UNREAD).all()
     else:
         runs = int(run.max()) + 1 if run.numel() else 0
         kept = 1 if runs <= 1 else 2 if runs == 2 else _MOST_RUNS  # each count is another kernel
@@ -91,7 +98,7 @@ def _member_of(blocks: Tensor, block_rows: int, block_keys: int) -> Rule:
 
     def ends(keys: Tensor, pick: str) -> Tensor:
         nothing = keys.new_zeros(*run.shape[:-1], kept + 1)
-        return nothing.scatter_reduce_(-1, run, keys, pick, include_self=False)
+        return nothing.scatter_reduce(-1, run, keys, pick, include_self=False)
 
     starts, stops = ends(first_keys, "amin"), ends(first_keys + block_keys, "amax")
 

@@ -18,8 +18,11 @@ from torch.autograd import forward_ad
 from attnc.calls import api
 from attnc.calls.dropout import Dropout
 from attnc.calls.gradients import Request, by_rows, run_backward, run_forward
+from attnc.calls.graphs import attention, folding, merge  # noqa: F401  (they define operators)
 from attnc.calls.graphs.keeping import copied, drawn_seed, kept_seed
 from attnc.calls.graphs.operators import define, node
+from attnc.calls.graphs.results import empty_gradients, empty_results
+from attnc.calls.graphs.stored import Stored
 from attnc.calls.options import real
 from attnc.errors import InputError
 from attnc.frontends.torch.counting import Blocks, count_served
@@ -209,21 +212,44 @@ def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    order = others[-1]
-    if order is not None:
-        rows = [q.shape["bhq".index(letter)] for letter in order]
-    else:
-        heads = [x.shape[-3] for x in (q, k, v) if x.ndim > 2]
-        heads = [count for count in heads if count != 1][:1] or heads[:1]
-        rows = [*torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v))), *heads, q.shape[-2]]
-    sum_type = torch.promote_types(q.dtype, torch.float32)
-    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows, dtype=sum_type)
+    return empty_results(q, k, v, _request(*others).options)
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     of_mask, q, k, v, mask, sinks = arguments[4:10]
-    inputs = q, k, v, mask if of_mask else None, sinks
-    return tuple(q.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
+    return empty_gradients(q, k, v, mask if of_mask else None, sinks)
+
+
+def _stored(*others: Any) -> Stored:
+    request = _request(*others)
+    return Stored(request.options, dropout=request.dropout)
+
+
+def _mapped_forward(info: Any, dims: Any, *arguments: Any) -> Any:
+    q, k, v, mask, sinks, seed, *plain, order = folding.marked(arguments, dims)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, call: Stored) -> Any:
+        options, dropout = call.options, call.dropout
+        if options.layout or (dropout and dropout.repeats):  # which only the general operator takes
+            count_served()
+            return folding.called(q, k, v, call)
+        return _forward(
+            q, k, v, options.mask, options.sinks, dropout and dropout.seed, *plain, None
+        )
+
+    # The order changes which weights are dropped. Otherwise it can be made afterwards.
+    call = _stored(mask, sinks, seed, *plain, None if seed is None else order)
+    out, lse = folding.forward(info.batch_size, q, k, v, call, run)
+    if order is None or seed is not None:
+        return (out, lse), 0
+    axes = 0, *["bhq".index(letter) + 1 for letter in order]
+    return (out.permute(*axes, 4).contiguous(), lse.permute(axes)), 0
+
+
+def _mapped_backward(info: Any, dims: Any, *arguments: Any) -> Any:
+    given = folding.marked(arguments, dims)
+    found = folding.backward(info.batch_size, given[:4], given[4], given[5:8], _stored(*given[8:]))
+    return found, 0
 
 
 def _with_kept_seed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -235,6 +261,7 @@ _forward = define(
     f"attention({_INPUTS}) -> (Tensor, Tensor)",
     _run_forward,
     _forward_shapes,
+    batched=_mapped_forward,
     differentiated=_differentiated,
     always=_with_kept_seed,
 )
@@ -243,4 +270,5 @@ _backward = define(
     f"{_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward_kernel,
     _backward_shapes,
+    batched=_mapped_backward,
 )

@@ -10,13 +10,13 @@ from torch import Tensor
 from attnc.calls.api import attention
 from attnc.errors import InputError, UnsupportedError
 from attnc.frontends.torch.block_lists import rule_of
-from attnc.frontends.torch.tensors import autocast, check_dense, untraced
+from attnc.frontends.torch.tensors import autocast, check_dense
+from attnc.runtime.arrays.tracers import is_dynamo_tracing
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 
-@untraced
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -34,8 +34,28 @@ def flex_attention(
 
     `kernel_options` are hints for torch's own kernels. None changes a result, and none is used.
     """
-    from torch.nn.attention.flex_attention import AuxOutput, BlockMask  # takes a second
+    from torch.nn.attention.flex_attention import AuxOutput  # takes a second
 
+    if return_aux is not None and return_lse:
+        raise InputError("Both return_lse and return_aux were given; keep return_aux.")
+    if return_aux is not None and return_aux.max_scores:
+        raise UnsupportedError("attnc does not return max_scores; ask for the lse alone.")
+    wants_lse = return_lse if return_aux is None else return_aux.lse
+    result = _attend(query, key, value, score_mod, block_mask, scale, enable_gqa, wants_lse)
+    if return_aux is None:
+        return result
+    out, lse = result if return_aux.lse else (result, None)
+    return out, AuxOutput(lse=lse)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    if is_dynamo_tracing():
+        from attnc.calls.graphs import capture
+
+        return capture.call(_attend, query, key, value, *others)
+    from torch.nn.attention.flex_attention import BlockMask
+
+    score_mod, block_mask, scale, enable_gqa, return_lse = others
     check_dense(query=query, key=key, value=value)
     if not query.ndim == key.ndim == value.ndim == 4:
         raise InputError(
@@ -51,18 +71,10 @@ def flex_attention(
             f"block_mask is a {type(block_mask).__name__}; make a BlockMask with "
             "create_block_mask, or give a mask_mod to attnc.attention."
         )
-    if return_aux is not None and return_lse:
-        raise InputError("Both return_lse and return_aux were given; keep return_aux.")
-    if return_aux is not None and return_aux.max_scores:
-        raise UnsupportedError("attnc does not return max_scores; ask for the lse alone.")
-    result = attention(
+    return attention(
         *autocast(query, key, value),
         scale=scale,
         score_mod=score_mod,
         mask_mod=None if block_mask is None else rule_of(block_mask, query, key),
-        return_lse=return_lse if return_aux is None else return_aux.lse,
+        return_lse=return_lse,
     )
-    if return_aux is None:
-        return result
-    out, lse = result if return_aux.lse else (result, None)
-    return out, AuxOutput(lse=lse)

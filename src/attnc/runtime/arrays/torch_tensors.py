@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from attnc.runtime.arrays.places import Place
 from attnc.runtime.arrays.torch_graph import differentiate, differentiate_first
 from attnc.runtime.arrays.torch_layout import reader
 from attnc.runtime.arrays.view import View, dense_strides, element_type, settled, view_of
-from attnc.runtime.binder import assume, effect, live, step
+from attnc.runtime.binder import assume, effect, live, step, unbound
 from attnc.runtime.recording import pinned
 
 _native = torch._C
@@ -28,11 +29,39 @@ _empty_on_card = _native._dynamo.guards._empty_strided_cuda  # the current one
 _GRAPHS_KEEP_PINNED_MEMORY = torch.__version__ >= "2.11"
 
 
+class _Thread(threading.local):
+    is_unread = False
+
+
+_thread = _Thread()
+
+
+class _Unread(View):
+    @property
+    def empty(self) -> bool:
+        """A size that is a symbol is checked when the graph runs."""
+        return any((size == 0) is True for size in self.shape)
+
+
+@contextmanager
+def unread() -> Iterator[None]:
+    """For tracing a mod into a graph: each tensor is as if on a card, and has no address."""
+    outer, _thread.is_unread = _thread.is_unread, True
+    try:
+        with unbound():
+            yield
+    finally:
+        _thread.is_unread = outer
+
+
 class Torch(Library):
     def view(self, name: str, array: Any) -> View:
+        if _thread.is_unread:
+            refuse_derivatives(name, array)
+            return _Unread(0, tuple(array.shape), (), element_type(name, array.dtype), array)
         _refuse_recording(name)
         place = _place_of(name, array)
-        _refuse_derivatives(name, array)
+        refuse_derivatives(name, array)
         dtype = element_type(name, array.dtype)
         if array.is_neg():
             raise InputError(f"{name} is a lazily negated view; call resolve_neg() on it.")
@@ -80,7 +109,7 @@ class Torch(Library):
         effect(_native._increment_version)((array,))  # so that autograd notices the change
 
     def is_resident(self, array: Any) -> bool:
-        return not array.is_cpu and bool(array.is_cuda)
+        return (not array.is_cpu and bool(array.is_cuda)) or _thread.is_unread
 
     def stream(self, place: Place) -> int:
         if not torch.cuda.is_initialized():
@@ -135,7 +164,7 @@ class Torch(Library):
         if live(_native._are_functorch_transforms_active)():
             raise UnsupportedError(
                 "This call cannot run under torch.func's transforms; use backward() or "
-                "torch.autograd.grad(), or attnc.torch.scaled_dot_product_attention."
+                "torch.autograd.grad(), or call attnc.attention with q as a tensor."
             )
         if not both:
             return effect(differentiate_first)(passes, *inputs), None
@@ -181,11 +210,11 @@ def _refuse_recording(name: str) -> None:
     ):
         raise UnsupportedError(
             f"{name} is being traced or exported, and this call cannot be part of a graph; "
-            "use attnc.torch.scaled_dot_product_attention."
+            "call attnc.attention, with q as a tensor."
         )
 
 
-def _refuse_derivatives(name: str, tensor: Any) -> None:
+def refuse_derivatives(name: str, tensor: Any) -> None:
     if LIBRARY.wants_gradient(tensor):
         raise UnsupportedError(
             f"{name} requires a gradient, but attention and varlen_attention give one only to "

@@ -1,6 +1,6 @@
-"""Keep torch's tracers out of a call. A kernel works on addresses, so they cannot see what it does.
+"""A kernel works on addresses, so torch's tracers cannot see what it does.
 
-Only the operator in `attnc.torch` can be part of a graph.
+A call that they meet must become an operator, as in `calls/graphs/`, or end the graph.
 """
 
 from __future__ import annotations
@@ -8,10 +8,55 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_SYMBOLS: dict[str, Literal["bool", "int", "float"]] = {
+    "SymBool": "bool",
+    "SymInt": "int",
+    "SymFloat": "float",
+}
+
+
+def is_dynamo_tracing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def is_traced(array: object) -> bool:
+    """Whether a tracer, a transform or a mode of torch's would see an operation on it."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    native = torch._C
+    is_watched = (
+        native._len_torch_dispatch_stack()
+        or native._are_functorch_transforms_active()
+        or native._is_tracing()
+        or (
+            native._len_torch_function_stack()  # asking this first is the quicker
+            and native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch)
+        )
+    )
+    return isinstance(array, torch.Tensor) if is_watched else False
+
+
+def symbol_kind(value: object) -> Literal["bool", "int", "float"] | None:
+    """Of a number that is not known until a graph runs. None for anything else."""
+    return _SYMBOLS.get(type(value).__name__)
+
+
+def standing_for_numpy(tensor: Any) -> Any:
+    """`torch.compile` makes tensors of NumPy's arrays, but a mod still follows NumPy's rules."""
+    alias = tensor.detach()
+    alias._attnc_was_numpy = True
+    return alias
+
+
+def stands_for_numpy(array: object) -> bool:
+    return hasattr(array, "_attnc_was_numpy")
 
 
 def ends_the_graph(function: Callable[P, T]) -> Callable[P, T]:

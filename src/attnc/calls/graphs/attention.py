@@ -1,0 +1,151 @@
+"""Any call of attention, as the operators `attnc::call` and `attnc::call_backward`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from attnc.calls.gradients import by_rows, check_differentiable, run_backward, run_forward
+from attnc.calls.graphs import folding
+from attnc.calls.graphs.keeping import kept_seed
+from attnc.calls.graphs.operators import define, node
+from attnc.calls.graphs.results import empty_gradients, empty_results
+from attnc.calls.graphs.stored import SCHEMA, Stored, as_tensor, read, seed_in
+from attnc.calls.mods.tracing import traced_with
+from attnc.calls.options import checked_schedule, flag
+from attnc.errors import InputError, UnsupportedError
+from attnc.op.parameters import Options
+from attnc.runtime.arrays.library import differentiating
+from attnc.runtime.arrays.torch_tensors import LIBRARY, refuse_derivatives, unread
+from attnc.runtime.arrays.view import element_type
+from attnc.runtime.binder import bound
+
+
+def attend(q: Tensor, k: Any, v: Any, options: Options) -> Any:
+    """`attention` and its kin, while torch traces or transforms them."""
+    k, v = as_tensor("k", k), as_tensor("v", v)
+    with unread():
+        mods = traced_with(options, element_type("q", q.dtype), LIBRARY, (q.numel() == 0) is True)
+    given = options._replace(score_mod=None, mask_mod=None, out=None, return_lse=False)
+    checked_schedule(given.schedule)
+    if differentiating(q, k, v, options.mask, options.sinks):
+        check_differentiable(
+            LIBRARY, options, q=q, k=k, v=v, mask=options.mask, sinks=options.sinks
+        )
+    for name, value in given._replace(mask=None, sinks=None)._asdict().items():
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, Tensor):
+                refuse_derivatives(name, part)
+    stored = Stored(given, mods.formulas, mods.numbers, [x.owner for x in mods.tables])
+    out, lse = forward(q, k, v, *stored.arguments())
+    out = out if options.out is None else _written(options.out, out)
+    return (out, lse) if flag("return_lse", options.return_lse) else out
+
+
+def _written(out: Any, result: Tensor) -> Any:
+    if not isinstance(out, Tensor):
+        raise InputError(f"out is a {type(out).__name__}; in a graph, pass a torch tensor.")
+    refuse_derivatives("out", out)
+    if (out.dtype, out.device) != (result.dtype, result.device) or out.shape != result.shape:
+        raise InputError(
+            f"out has type {out.dtype} and shape {tuple(out.shape)} on {out.device}, but must have "
+            f"{result.dtype} and {tuple(result.shape)} on {result.device}."
+        )
+    return out.copy_(result)
+
+
+# A binder takes a list for data, so these pass each array and each integer on its own.
+def _forward_kernel(
+    q: Any, k: Any, v: Any, mask: Any, sinks: Any, arrays: Any, integers: Any, text: str
+) -> Any:
+    return _run_forward(text, len(arrays), q, k, v, mask, sinks, *arrays, *integers)
+
+
+def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, d_out, d_lse, of_mask, *inputs, arrays, integers, text = arguments
+    known = by_rows(out, lse, d_out, d_lse)
+    found = _run_backward(known, of_mask, text, len(arrays), *inputs, *arrays, *integers)
+    return tuple(
+        out.new_empty(0) if x is None or like is None else x.to(like.dtype)
+        for x, like in zip(found, inputs, strict=True)
+    )
+
+
+@bound
+def _run_forward(text: str, count: int, q: Any, k: Any, v: Any, *others: Any) -> Any:
+    return run_forward(q, k, v, _read_flat(text, count, *others).request(q))
+
+
+@bound
+def _run_backward(known: Any, of_mask: bool, text: str, count: int, *inputs: Any) -> Any:
+    (q, k, v), stored = inputs[:3], _read_flat(text, count, *inputs[3:])
+    stored = stored._replace(options=stored.options._replace(schedule=None))  # the forward pass's
+    return run_backward(q, k, v, stored.request(q), known, of_mask, stored.partial)
+
+
+def _read_flat(text: str, count: int, mask: Any, sinks: Any, *others: Any) -> Stored:
+    return read(mask, sinks, others[:count], others[count:], text)
+
+
+class _Passes:
+    """Its inputs are the operator's tensors, with those of `arrays` one by one."""
+
+    def __init__(self, below: Any, integers: Sequence[Any], text: str) -> None:
+        self._below, self._plain = below, (integers, text)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._below(*inputs[:5], list(inputs[5:]), *self._plain)
+
+    def backward(self, needed: Sequence[bool], *known: Any) -> Any:
+        if any(needed[5:]):
+            raise UnsupportedError(
+                "A tensor that a mod captures, or that is given as an option, requires a gradient; "
+                "attnc gives one only to q, k, v, mask and sinks, so detach it."
+            )
+        return backward(*known[:4], needed[3], *known[4:9], list(known[9:]), *self._plain)
+
+
+def _differentiated(below: Any, *arguments: Any) -> Any:
+    *inputs, arrays, integers, text = arguments
+    return node(_Passes(below, integers, text), *inputs, *arrays)
+
+
+def _with_kept_seed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    *inputs, arrays, integers, text = arguments
+    if not arrays or (seed := seed_in(arrays, text)) is None:
+        return arguments
+    return *inputs, [kept_seed(x) if x is seed else x for x in arrays], integers, text
+
+
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    of_mask, q, k, v, mask, sinks = arguments[4:10]
+    return empty_gradients(q, k, v, mask if of_mask else None, sinks)
+
+
+def _mapped_forward(info: Any, dims: Any, *arguments: Any) -> Any:
+    q, k, v, *others = folding.marked(arguments, dims)
+    return folding.forward(info.batch_size, q, k, v, read(*others)), 0
+
+
+def _mapped_backward(info: Any, dims: Any, *arguments: Any) -> Any:
+    given = folding.marked(arguments, dims)
+    return folding.backward(info.batch_size, given[:4], given[4], given[5:8], read(*given[8:])), 0
+
+
+forward = define(
+    f"call({SCHEMA}) -> (Tensor, Tensor)",
+    _forward_kernel,
+    lambda q, k, v, *others: empty_results(q, k, v, read(*others).options),
+    batched=_mapped_forward,
+    differentiated=_differentiated,
+    always=_with_kept_seed,
+)
+backward = define(
+    "call_backward(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool of_mask, "
+    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward_kernel,
+    _backward_shapes,
+    batched=_mapped_backward,
+)
