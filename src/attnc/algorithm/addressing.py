@@ -165,14 +165,16 @@ class Entry:
         keys_per_position = problem.per_position(op.roles.key, op.names.key)
         return start * keys_per_position, stop * keys_per_position
 
-    def band_hides(self, first_row: Value, row_count: Value, start: Value, stop: Value) -> Value:
-        """Whether the band hides from any of these rows a key from `start` up to `stop`."""
+    def band_hides(
+        self, first_row: Value, row_count: Value, start: Value, stop: Value
+    ) -> tuple[Value, Value]:
+        """For each side of the band, whether it hides one of these keys from one of these rows."""
         problem = self.problem
         first = first_row // self.rows_per_query + self.offset
         last = (row_count + first_row - 1) // self.rows_per_query + self.offset
         keys_per_position = problem.per_position(*problem.axes_of("kv"))
         lowest = (last - problem.scalar("left")) * keys_per_position
-        return (start < lowest) | (stop > (first + problem.scalar("right") + 1) * keys_per_position)
+        return start < lowest, stop > (first + problem.scalar("right") + 1) * keys_per_position
 
     def indices(self, name: str, at: Coordinates) -> list[Value]:
         """The indices of operand `name` at these coordinates."""

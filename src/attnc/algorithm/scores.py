@@ -66,6 +66,10 @@ def mask_keeps(entry: Entry, rows: Run, keys: Run) -> Value:
     return mask.ne(-inf if mask.dtype.is_float else 0)
 
 
+def _hiding(scores: Value, mixed: Value, visible: Callable[[], Value]) -> Value:
+    return ops.branch(mixed, lambda: [ops.where(visible(), scores, -inf)], lambda: [scores])[0]
+
+
 class Scorer:
     """The owned run is of rows if its axis is named "row", and otherwise of keys."""
 
@@ -146,11 +150,7 @@ class Scorer:
         return slope
 
     def visible(self, run: Run) -> Value:
-        op, conditions = self._op, []
-        if op.band:
-            p, key = self._coordinate("p", run).to(I32), self._coordinate("key", run).to(I32)
-            conditions.append(p - self._problem.scalar("left").to(I32) <= key)
-            conditions.append(key <= p + self._problem.scalar("right").to(I32))
+        op, conditions = self._op, self._within_band(run) if self._op.band else []
         if op.mask:
             conditions.append(mask_keeps(self.entry, self.owned, run))
         if op.mask_mod:
@@ -158,11 +158,24 @@ class Scorer:
         visible: Value = functools.reduce(operator.and_, conditions)
         return visible
 
+    def _within_band(self, run: Run) -> list[Value]:
+        """For its left side and its right."""
+        p, key = self._coordinate("p", run).to(I32), self._coordinate("key", run).to(I32)
+        left, right = (self._problem.scalar(side).to(I32) for side in ("left", "right"))
+        return [p - left <= key, key <= p + right]
+
+    def band_cuts(self, start: Value, stop: Value) -> tuple[Value, Value]:
+        """Whether each of its sides runs through the tile that has these keys."""
+        return self.entry.band_hides(self.owned.start, ops.extent_of(self.owned.axis), start, stop)
+
     def hidden(self, scores: Value, run: Run, mixed: Value) -> Value:
         """`scores`, with minus infinity for what is not visible. Unless `mixed`, all of it is."""
-        return ops.branch(
-            mixed, lambda: [ops.where(self.visible(run), scores, -inf)], lambda: [scores]
-        )[0]
+        op = self._op
+        if op.mask or op.mask_mod or not (op.band and self.tiling.steers_by_scalars):
+            return _hiding(scores, mixed, lambda: self.visible(run))
+        left, right = self.band_cuts(run.start, run.start + ops.extent_of(run.axis))
+        scores = _hiding(scores, left, lambda: self._within_band(run)[0])  # it is seldom both
+        return _hiding(scores, right, lambda: self._within_band(run)[1])
 
     def visible_scores(self, scores: Value, keys: Run, mixed: Value) -> Scores:
         """As `hidden`, with each row's highest."""

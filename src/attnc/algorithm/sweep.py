@@ -94,8 +94,8 @@ def _skipping(
             is_taken, mixed = classes.of(tile_start)
             return ops.branch(is_taken, lambda: take(start, stop, mixed), lambda: carried)
         if tiling.steers_by_scalars:  # a band has already set `first` and `last`
-            rows = scorer.owned.start, ops.extent_of(owned)
-            return take(start, stop, scorer.entry.band_hides(*rows, start, stop))
+            left, right = scorer.band_cuts(start, stop)
+            return take(start, stop, left | right)
         run = scorer.streamed(start, stop)
         visible = scorer.visible(run)
         always, maybe = truth(visible, (owned, run.axis), thorough=False)
