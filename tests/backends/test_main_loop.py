@@ -57,6 +57,13 @@ def test_the_largest_tiles_are_chosen_and_spill_nothing(target, d, causal):
     assert lowered.lowering.spills == 0
 
 
+@pytest.mark.thorough
+def test_a_mask_mod_gets_them_too():
+    lowered = large("sm_90", 128, mask_mod=lambda b, h, p, key: (key <= p) & (p - key < 500))
+    assert lowered.tiling.sizes[:2] == (128, 64)
+    assert lowered.lowering.spills == 0
+
+
 def test_a_softcap_takes_no_branch_for_each_score():
     trip = main_trip(large("sm_80", 64, softcap=30.0, schedule=SMALL))
     assert any(x.name.startswith("MUFU.RCP") for x in trip)

@@ -24,6 +24,7 @@ def on(name):
     ("name", "dtype"),
     [
         ("gfx942", "bf16"),
+        thorough("sm_75", "f16"),
         thorough("sm_80", "f16"),
         thorough("gfx1201", "bf16"),
         thorough("gfx950", "f16"),

@@ -84,7 +84,9 @@ class Estimate:
     def _least_registers(self) -> float:
         op, rows = self._op, self._rows.own
         sums = rows * sum(x.own for x in self._sums)
-        has_mods = bool(op.score_mod or op.mask_mod or op.switches or op.dropout)
+        # A mask_mod has a branch of its own, in which ptxas works on few scores at a time.
+        has_rule = op.mask_mod and (op.backward or self._target.vendor != "nvidia")
+        has_mods = bool(op.score_mod or has_rule or op.switches or op.dropout)
         has_mask = bool(op.mask and (op.backward or op.names.query in op.mask.axes))
         scores = rows * self._keys.own * (1.5 + has_mods / 2 + has_mask + bool(op.backward))
         scores = max(scores, self._added.own * self._keys.own)
