@@ -10,6 +10,7 @@ SUITES = {
     "costs": "first calls, memory, scaling, and inputs that slow other kernels",
     "training": "the forward and backward passes together",
     "models": "whole pretrained models",
+    "layers": "torch.nn's encoder, with and without the patch",
     "defaults": "default schedules against tuned ones",
     "nvidia": "on an NVIDIA card",
     "vulkan": "on a Vulkan adapter",

@@ -4,7 +4,8 @@ prompt   SmolLM2-135M-Instruct reads 4,096 tokens
 decode   it then writes 64 more, one at a time
 minilm   all-MiniLM-L6-v2 embeds a padded batch of 32 texts of 16 to 256 tokens
 
-The models are downloaded from the Hugging Face hub.
+The models are downloaded from the Hugging Face hub. With --compile each is one graph of
+torch.compile, inside which attention has no clock of its own.
 """
 
 import functools
@@ -85,6 +86,29 @@ def minilm(dtype):
 WORKLOADS = {"prompt": (prompt, 256), "decode": (decode, 2), "minilm": (minilm, 64)}
 
 
+def measure_compiled(name, dtype, rounds):
+    model, run = WORKLOADS[name][0](dtype)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True)
+    times, results = {x: [] for x in BACK_ENDS}, {}
+    for _ in range(1 + rounds):  # the first compiles
+        for back_end in BACK_ENDS:
+            model.set_attn_implementation(back_end)
+            started = time.perf_counter()
+            results[back_end] = run()
+            times[back_end].append(time.perf_counter() - started)
+    del model.forward
+    check(results, dtype)
+    ours, theirs = (x[1:] for x in times.values())
+    seconds = [f"{statistics.median(x):.2f}" for x in (ours, theirs)]
+    return [name, *seconds, f"{speedup(ours, theirs):.2f}x"]
+
+
+def check(results, dtype):
+    tolerance = 1e-3 if dtype == torch.float32 else 1.0
+    torch.testing.assert_close(*results.values(), rtol=0, atol=tolerance)
+
+
 def measure(name, dtype, rounds, clocks):
     build, warm_up = WORKLOADS[name]
     model, run = build(dtype)
@@ -99,8 +123,7 @@ def measure(name, dtype, rounds, clocks):
             results[back_end] = run()
             whole[back_end].append(time.perf_counter() - started)
             inside[back_end].append(clocks[back_end].seconds)
-    tolerance = 1e-3 if dtype == torch.float32 else 1.0
-    torch.testing.assert_close(*results.values(), rtol=0, atol=tolerance)
+    check(results, dtype)
     cells = [name]
     for back_end in BACK_ENDS:
         seconds, share = (
@@ -114,6 +137,7 @@ def measure(name, dtype, rounds, clocks):
 def add_flags(parser):
     add_names(parser, "workloads", WORKLOADS)
     parser.add_argument("--type", choices=TYPES, default="f32")
+    parser.add_argument("--compile", action="store_true", help="with fullgraph=True")
     add_count(parser, "--rounds", 7)
     add_threads(parser)
 
@@ -123,6 +147,10 @@ def run(flags):
     print(f"{use_threads(flags.threads)}, transformers {transformers.__version__}, {flags.type}\n")
     attnc.transformers.register()
     transformers.logging.disable_progress_bar()
+    if flags.compile:
+        rows = (measure_compiled(x, TYPES[flags.type], flags.rounds) for x in flags.workloads)
+        tables.show(["Workload", *(f"{name}, s" for name in BACK_ENDS), "Speed-up"], rows)
+        return
     clocks = {name: Clock(name) for name in BACK_ENDS}
     columns = [text for name in BACK_ENDS for text in (f"{name}, s", "In attention")]
     rows = (measure(name, TYPES[flags.type], flags.rounds, clocks) for name in flags.workloads)
