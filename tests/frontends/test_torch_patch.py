@@ -60,10 +60,10 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-def inside(context):
+def inside(context, function=attend):
     def program(x):
         with context():
-            return attend(x)
+            return function(x)
 
     return program
 
@@ -87,6 +87,14 @@ def with_lower_right(x):
     return F.scaled_dot_product_attention(x[:, :, :18], x, x, causal_lower_right(18, 20))
 
 
+def with_a_break(x):
+    from torch.nn.attention.bias import causal_lower_right
+
+    torch.compiler.reset()
+    bias, attention = causal_lower_right(18, 20), F.scaled_dot_product_attention
+    return torch.compile(lambda q: attention(q, x, x, bias), backend="aot_eager")(x[:, :, :18])
+
+
 def in_a_thread(x):
     found = []
     (thread := threading.Thread(target=lambda: found.append(attend(x)))).start()
@@ -100,11 +108,6 @@ def checkpointed(reentrant):
         return x.grad
 
     return program
-
-
-def compiled_on_a_default_device(x):
-    with torch.device("cpu"):
-        return compiled(attend)(x)
 
 
 OURS = {
@@ -131,7 +134,11 @@ OURS_AND_SLOW = {
     "inductor": (lambda x: trained(compiled(attend, "inductor"))(x), 1),
     "compiled grad": (lambda x: compiled(torch.func.grad(loss))(x), 1),
     "compiled vmap": (lambda x: compiled(torch.vmap(attend))(torch.stack([x, 2 * x])), 1),
-    "compiled on a default device": (compiled_on_a_default_device, 1),
+    "compiled on a default device": (
+        inside(lambda: torch.device("cpu"), lambda x: compiled(attend)(x)),
+        1,
+    ),
+    "a break in the graph": (with_a_break, 1),
     "compiled checkpoint": (
         lambda x: trained(compiled(lambda y: checkpoint(attend, y, use_reentrant=False)))(x),
         2,
@@ -159,11 +166,12 @@ def test_autocast_is_ours():
 
 
 class Logging(TorchFunctionMode):
-    """Doubles the result of the call that it knows, by either of its names."""
+    """Doubles the result of a causal call, which it knows by either of its names."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         is_known = function is F.scaled_dot_product_attention and function is TORCH_SDPA
-        return 2 * function(*args, **kwargs) if is_known else function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        return 2 * result if is_known and kwargs["is_causal"] else result
 
 
 class Doubling(torch.Tensor):
@@ -304,6 +312,11 @@ THEIRS = {
     ),
 }
 THEIRS_AND_SLOW = {
+    "compiled function mode": (inside(Logging, lambda x: compiled(attend)(x)), "function mode"),
+    "compiled function subclass": (
+        lambda x: compiled(attend, "eager")(x.as_subclass(Doubling)).data,
+        "tensor subclass",
+    ),
     "strict export": (exported(True), "torch.export"),
     "ONNX": (through_onnx(True), "ONNX export"),
     "ONNX of an export": (
@@ -385,6 +398,7 @@ def with_a_blind_row(x):
     [
         penalty(lambda x: attend(x[0])),
         penalty(with_bias),
+        inside(torch.autograd.graph.save_on_cpu, penalty(with_bias)),
         penalty(with_a_blind_row),
         torch.func.grad(lambda x: torch.func.grad(loss)(x[0]).square().sum()),
         trained(lambda x: torch.func.grad(loss)(x[0])),
@@ -531,7 +545,7 @@ def test_the_fused_layers_stay_on_for_short_inputs(length, masks, options):
         return alone, model(x, mask, padding)
 
     calls = compare(program, shape=(2, length, 64))
-    assert (calls.served, calls.passed) == ((3, {}) if length > 256 else (0, {"fused layer": 3}))
+    assert (calls.served, calls.passed) == ((3, {}) if length > 128 else (0, {"fused layer": 3}))
     (x,) = tensors((2, length, 64))
     with patch(strict=True) as calls, our_kernels():
         found = program(x)
@@ -545,7 +559,7 @@ def test_the_fused_layers_stay_on_for_short_inputs(length, masks, options):
 @torch.no_grad()
 def test_compiled_fused_layers(length):
     calls = compare(lambda x: compiled(encoder())(x), shape=(2, length, 64))
-    assert (calls.served, list(calls.passed)) == ((2, []) if length > 256 else (0, ["fused layer"]))
+    assert (calls.served, list(calls.passed)) == ((2, []) if length > 128 else (0, ["fused layer"]))
 
 
 @pytest.mark.thorough

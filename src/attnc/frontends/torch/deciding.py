@@ -21,9 +21,9 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
 # Where the modes and tensors live that `torch.compile` traces with.
 _TRACERS = ("torch._subclasses.", "torch.fx.", "torch._dynamo.", "torch._functorch.")
-# For attention of this length the fused layers make a matrix that fits a core's cache, and they
-# save a dozen calls from Python.
-_LONGEST_FUSED = 256
+# Up to here a head's scores fit a core's cache, and the fused layers save a dozen calls from
+# Python. `python -m benchmarks layers` shows both sides of it.
+_LONGEST_FUSED = 128
 
 
 def reason_to_pass(q: Any, k: Any, v: Any, mask: Any, dropout_p: Any, *others: Any) -> str | None:
@@ -49,6 +49,8 @@ def reason_to_pass(q: Any, k: Any, v: Any, mask: Any, dropout_p: Any, *others: A
 
 def reason_to_stay_fused(x: Tensor, mask: Tensor | None, strict: bool) -> str | None:
     """The same for a fused layer of `torch.nn`, whose input is [batch, length, width] or nested."""
+    if not (strict or x.is_nested) and (x.is_cuda or surely(x.shape[1] <= _LONGEST_FUSED)):
+        return "fused layer"  # first, since such a call is short. On a card its attention is fused.
     if reason := _about_torch() or _about_tensors(x.values() if x.is_nested else x, mask):
         return reason
     if x.dtype not in TYPES:
@@ -60,8 +62,7 @@ def reason_to_stay_fused(x: Tensor, mask: Tensor | None, strict: bool) -> str | 
     if not x.numel():
         return "unusual arguments"
     length = int(x._nested_tensor_size()[:, 0].max()) if x.is_nested else x.shape[1]
-    # On a card, the fused layers already call a fused attention.
-    return "fused layer" if not strict and (x.is_cuda or length <= _LONGEST_FUSED) else None
+    return "fused layer" if not strict and length <= _LONGEST_FUSED else None
 
 
 def _about_torch() -> str | None:
@@ -84,8 +85,6 @@ def _about_torch() -> str | None:
 
 def _about_modes() -> str | None:
     """Such a mode may count, log or replace the call, and knows only torch's function."""
-    if not _native._is_torch_function_mode_enabled():
-        return None
     for mode in torch.overrides._get_current_function_mode_stack():
         if not type(mode).__module__.startswith(
             ("torch.utils._device", "torch._export", *_TRACERS)
@@ -123,12 +122,14 @@ def _about_state() -> str | None:
 
 def _about_tensors(*tensors: Any) -> str | None:
     """The last is a mask."""
-    if tensors[-1] is None or (tensors[-1].__class__ is not Tensor and is_causal_bias(tensors[-1])):
+    if tensors[-1] is None or (
+        _class_of(tensors[-1]) is not Tensor and is_causal_bias(tensors[-1])
+    ):
         tensors = tensors[:-1]
     for x in tensors:
         if not isinstance(x, Tensor):
             return "symbolic tracing" if _is_proxy(x) else "unusual arguments"
-        is_plain = x.__class__ in _PLAIN
+        is_plain = _class_of(x) in _PLAIN
         if not (is_plain or (not _is_dynamo_compiling() and live(_is_compilers)(x.__class__))):
             return "nested tensor" if x.is_nested else "tensor subclass"
         if x.is_nested:
@@ -138,6 +139,11 @@ def _about_tensors(*tensors: Any) -> str | None:
         if not (x.is_cpu or x.is_cuda):
             return f"{x.device.type} device"
     return None
+
+
+def _class_of(x: Any) -> Any:
+    """`torch.compile` cannot ask a subclass for it, and `type` does not see through a binder."""
+    return type(x) if _is_dynamo_compiling() else x.__class__
 
 
 def _is_compilers(kind: type) -> bool:

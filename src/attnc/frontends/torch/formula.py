@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -84,9 +85,25 @@ def second_derivatives(given: Sequence[Any], known: Sequence[Any], outer: Sequen
         """A gradient that was not asked for is missing, or empty."""
         return torch.zeros_like(x) if d is None or d.shape != x.shape else d
 
-    _, pull_back = torch.func.vjp(backward, (d_out, or_zeros(d_lse, lse)), inputs)
-    (of_out, of_lse), found = pull_back({at: or_zeros(outer[at], x) for at, x in inputs.items()})
+    of_gradients = {at: or_zeros(outer[at], x) for at, x in inputs.items()}
+    with _without_hooks():
+        _, pull_back = torch.func.vjp(backward, (d_out, or_zeros(d_lse, lse)), inputs)
+        (of_out, of_lse), found = pull_back(of_gradients)
     return None, None, of_out, None if d_lse is None else of_lse, *map(found.get, tensors), None
+
+
+@contextmanager
+def _without_hooks() -> Iterator[None]:
+    """torch.func refuses to run under hooks for saved tensors."""
+    native, stack = torch._C._autograd, []
+    while hooks := native._top_saved_tensors_default_hooks(True):
+        stack.append(hooks)
+        native._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            native._push_saved_tensors_default_hooks(*hooks)
 
 
 def _kept(q: Tensor, k: Tensor, v: Tensor, seed: Tensor, dropout: float) -> Tensor:

@@ -29,6 +29,14 @@ def while_tracing(function: Callable[P, T]) -> Callable[P, T]:
     return function
 
 
+def never_entered(function: Callable[P, T]) -> Callable[P, T]:
+    """If `torch.compile` gives up on the caller, it does not start on this or its callees."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether its lengths may be those of a graph's example."""
     if torch.compiler.is_dynamo_compiling():
