@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from support.architectures import mask_arguments, skip_unless_it_calls
 from support.in_torch import assert_close, formula, one_thread, our_kernels, tensors  # noqa: F401
 from support.marks import thorough
 from transformers import masking_utils as rules
@@ -26,6 +27,7 @@ DECODERS = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
+BOTH_WAYS = getattr(rules, "sliding_window_bidirectional_mask_function", None)  # not in 5.0
 TOKENS = torch.randint(1, 100, (2, 20), generator=torch.Generator().manual_seed(0))
 LEFT_PADDED = (torch.arange(20) >= torch.tensor([[0], [7]])).long()
 
@@ -74,6 +76,7 @@ def test_training(kind):
 
 @pytest.mark.thorough
 def test_position_bias_and_cross_attention():
+    skip_unless_it_calls("t5")
     sizes = {"vocab_size": 100, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 1}
     models = pair_of(
         "t5", transformers.AutoModelForSeq2SeqLM, num_heads=4, decoder_start_token_id=0, **sizes
@@ -119,22 +122,22 @@ def test_a_compiled_model(cache):
         rules.bidirectional_mask_function,
         rules.sliding_window_causal_mask_function(4),
         rules.sliding_window_causal_mask_function(6),  # not what `local_size` suggests
-        rules.sliding_window_bidirectional_mask_function(4),
+        *([BOTH_WAYS(4)] if BOTH_WAYS else []),
         rules.chunked_causal_mask_function(4, torch.tensor([0, 7])),
     ],
 )
 @pytest.mark.parametrize("sizes", [(20, 20, 0, 0), (1, 4, 19, 16), (5, 30, torch.tensor(15), 0)])
 def test_to_a_model_the_mask_is_eagers(rule, sizes):
-    arguments = 2, *sizes, rule, LEFT_PADDED.bool()
-    assert torch.equal(make_mask(*arguments, local_size=4), rules.eager_mask(*arguments))
+    arguments = mask_arguments(*sizes, mask_function=rule, attention_mask=LEFT_PADDED.bool())
+    assert torch.equal(make_mask(**arguments, local_size=4), rules.eager_mask(**arguments))
 
 
 def test_a_cuda_graphs_mask_does_not_read_a_static_caches_count(monkeypatch):
-    arguments = 2, 5, 30, torch.tensor(15), 0, rules.causal_mask_function, LEFT_PADDED.bool()
-    expected = rules.eager_mask(*arguments)
+    arguments = mask_arguments(5, 30, torch.tensor(15), attention_mask=LEFT_PADDED.bool())
+    expected = rules.eager_mask(**arguments)
     monkeypatch.setattr(LIBRARY, "is_capturing", lambda: True)
     monkeypatch.setattr(torch.Tensor, "__int__", lambda _: pytest.fail("it was read"))
-    assert torch.equal(make_mask(*arguments), expected)
+    assert torch.equal(make_mask(**arguments), expected)
 
 
 def attend(*inputs, causal=True, **keywords):
@@ -144,12 +147,11 @@ def attend(*inputs, causal=True, **keywords):
 
 @torch.no_grad()
 def test_a_layer_with_neither_a_mask_nor_is_causal_sees_every_key():
+    from transformers.models.mllama.configuration_mllama import MllamaTextConfig
     from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
 
     attnc.transformers.register()
-    config = transformers.MllamaTextConfig(
-        hidden_size=64, num_attention_heads=4, num_key_value_heads=2
-    )
+    config = MllamaTextConfig(hidden_size=64, num_attention_heads=4, num_key_value_heads=2)
     layer, results = MllamaTextCrossAttention(config, 0).eval(), []
     for config._attn_implementation in ("attnc", "eager"):
         results.append(layer(*tensors((2, 20, 64), (2, 29, 64)))[0])
@@ -192,6 +194,7 @@ def test_a_keyword_that_may_matter_is_refused():
 
 
 def test_a_model_with_its_own_attention_is_right_and_warns():
+    skip_unless_it_calls("bloom", "create_causal_mask")
     models = pair_of("bloom", vocab_size=100, hidden_size=16, n_head=2, n_layer=1)
     with pytest.warns(UserWarning, match="no effect"):
         assert torch.equal(*(model(TOKENS, attention_mask=LEFT_PADDED).logits for model in models))

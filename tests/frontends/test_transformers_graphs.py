@@ -4,12 +4,13 @@ import io
 
 import pytest
 import torch
-from support.architectures import WAYS, batch, error_of, tiny
+from support.architectures import WAYS, batch, error_of, mask_arguments, skip_unless_it_calls, tiny
 from support.in_torch import assert_close, one_thread, our_kernels, tensors  # noqa: F401
 from support.marks import thorough
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.masking_utils import sliding_window_causal_mask_function
 
 from attnc.frontends.transformers.layer import attention_forward
 from attnc.frontends.transformers.masks import make_mask
@@ -31,6 +32,7 @@ def _inference(tmp_path, monkeypatch):
     "kind", ["bert", *map(thorough, ["mistral", "gemma2", "modernbert", "bart"])]
 )
 def test_other_padding_and_lengths_than_the_examples(kind, way):
+    skip_unless_it_calls(kind)
     with our_kernels():
         assert error_of(*tiny(kind, "attnc", "eager"), way) < 1e-5
 
@@ -98,13 +100,10 @@ class Layer(torch.nn.Module):
         queries, keys = q.shape[2], k.shape[2]
         if not self.masked:
             return attention_forward(self, q, k, k)[0]
-        from transformers import masking_utils
-
-        rule = masking_utils.sliding_window_causal_mask_function(8)
-        places = {"q_length": queries, "q_offset": keys - queries}
-        if "cache_position" in masking_utils.sdpa_mask.__code__.co_varnames[:2]:
-            places = {"cache_position": torch.arange(keys - queries, keys)}
-        mask = make_mask(2, **places, kv_length=keys, mask_function=rule, local_size=8)
+        rule = sliding_window_causal_mask_function(8)
+        mask = make_mask(
+            **mask_arguments(queries, keys, keys - queries, mask_function=rule, local_size=8)
+        )
         return attention_forward(self, q, k, k, mask)[0]
 
 
@@ -123,18 +122,20 @@ def test_one_graph_reads_a_prompt_and_decodes(way, queries, masked):
 
 
 def test_tensors_that_hold_no_values():
-    models, counts = tiny("mistral", "attnc", "eager"), []
+    models, counts = tiny("bert", "attnc", "eager"), []
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert models[0](*[torch.ones(2, 20, dtype=torch.int64)] * 2).shape == (2, 20, 64)
-    for model in models:
+    tokens, mask = (x.to("meta") for x in batch([20, 13]))
+    for states, padding in zip(models, (mask, None), strict=True):  # eager would read the mask
         with FlopCounterMode(display=False) as counter:
-            model.to("meta")(*(x.to("meta") for x in batch([20, 13])))
+            states.model.to("meta")(tokens, padding)
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
 
 
 @pytest.mark.thorough
 def test_recurrent_gemma_reads_left_padding_and_there_agrees_with_sdpa():
+    skip_unless_it_calls("recurrent_gemma")
     ours, eager, sdpa = tiny("recurrent_gemma", "attnc", "eager", "sdpa")
     with our_kernels():
         assert error_of(ours, eager, "eager") < 1e-5

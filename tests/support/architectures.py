@@ -4,11 +4,14 @@ The tests take a few. To survey all: `PYTHONPATH=tests python -m support.archite
 """
 
 import copy
+import importlib
 import sys
 import warnings
 
+import pytest
 import torch
 import transformers
+from transformers import masking_utils
 from transformers.models.auto import modeling_auto
 
 import attnc
@@ -90,12 +93,26 @@ def tiny(kind, *back_ends):
     return [States(made(back_end)).eval() for back_end in back_ends]
 
 
+def skip_unless_it_calls(kind, name="ALL_ATTENTION_FUNCTIONS"):
+    """Models have moved to transformers' interfaces one by one."""
+    if name not in vars(importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")):
+        pytest.skip(f"{kind} has no {name} in transformers {transformers.__version__}")
+
+
 def batch(lengths, left=False):
     width = max(lengths)
     mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
     mask = mask.flip(1) if left else mask
     random = torch.Generator().manual_seed(0)
     return torch.randint(3, 100, mask.shape, generator=random) * mask, mask
+
+
+def mask_arguments(queries, keys, q_offset=0, kv_offset=0, **others):
+    """For a mask function, as this release of transformers names them."""
+    places = {"q_length": queries, "q_offset": q_offset}
+    if "cache_position" in masking_utils.sdpa_mask.__code__.co_varnames[:2]:
+        places = {"cache_position": torch.arange(queries) + q_offset}
+    return {"batch_size": 2, **places, "kv_length": keys, "kv_offset": kv_offset, **others}
 
 
 def _compiled(model, example):

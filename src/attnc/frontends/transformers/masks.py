@@ -121,7 +121,8 @@ def _sides_of(rule: Callable[..., Any], size: int | None) -> tuple[int | None, i
     if size and not torch.compiler.is_dynamo_compiling():  # which cannot look into a closure
         if _same(rule, rules.sliding_window_causal_mask_function(size)):
             return size - 1, 0
-        if _same(rule, rules.sliding_window_bidirectional_mask_function(size)):
+        both_ways = getattr(rules, "sliding_window_bidirectional_mask_function", None)  # not in 5.0
+        if both_ways and _same(rule, both_ways(size)):
             return size, size
     return None
 
