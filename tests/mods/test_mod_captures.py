@@ -8,6 +8,8 @@ from support.arrays import PLACEMENTS, TYPES, as_torch, guarded, normal, qkv
 
 import attnc
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*The index is clamped")
+
 
 def assert_adds(rng, bias, mod, queries=20):
     q, k, v = qkv(rng, queries, 30)

@@ -14,6 +14,7 @@ import numpy as np
 
 from attnc.calls.call import Call
 from attnc.calls.indexing import extremes, index_arrays, indices, per_entry
+from attnc.calls.mods.clamped import warn_if_clamped
 from attnc.calls.mods.tracing import Mods
 from attnc.calls.options import flag, has_band, pair, real, reals, switches, window_side
 from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
@@ -79,7 +80,10 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         check_writable(tensors["out"], {k: view for k, view in tensors.items() if k != "out"})
     tensors |= arrays
     check_places(tensors)
-    return Call(op, sizes, tensors, scalars)
+    call = Call(op, sizes, tensors, scalars)
+    if mods.tables:
+        warn_if_clamped(call)
+    return call
 
 
 def on_host(options: Options) -> Options:
