@@ -157,7 +157,7 @@ def test_choices_and_bounds():
         copy = x.clone()
         copy.add_(y).clamp_(min=0)
         copy.masked_fill_(y > 2, 5)
-        return copy - x
+        return copy - x.clone().zero_().fill_(3).copy_(x.expand_as(y))
 
     functions = {
         "where": lambda x, y: torch.where(x > y, x, -y),

@@ -16,6 +16,7 @@ from attnc.ir.ops import clamp, fma, maximum, polynomial, where
 _LN2 = math.log(2)
 _LOG2E = 1 / _LN2
 _LOG2E_REST = 2.0355273740931033e-17  # what the nearest f64 misses of log2(e)
+_LOG2E_REST_F32 = 1.925963e-08
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ def exp_by_scaling(x: Value) -> Value:
 def _exp(x: Value, log2_base: float) -> Value:
     form = _FORMATS[x.dtype]
     reach = (form.bias + 2) / log2_base
-    biased, fraction = _split(clamp(x, -reach, reach), log2_base)
+    biased, fraction = _split(inside := clamp(x, -reach, reach), log2_base)
+    if x.dtype is F32 and log2_base == _LOG2E:
+        fraction = fma(inside, _LOG2E_REST_F32, fraction)
     # The largest results need 2**n one past the largest float, so apply it in two parts.
     shift = where(x > 0, ops.const(2, form.integer), -2)
     rest = where(x > 0, ops.const(4, x.dtype), 0.25)

@@ -9,7 +9,7 @@ import numpy as np
 
 from attnc.calls.mods import functions as f
 from attnc.calls.mods.precision import INNER
-from attnc.calls.mods.promotion import GRID, NUMBER, Type
+from attnc.calls.mods.promotion import GRID, NUMBER, SCALAR, Type
 from attnc.calls.mods.stand_ins import Operand, StandIn, trace_of
 from attnc.calls.mods.tables import each, operand
 from attnc.calls.mods.traced import KINDS, Trace, Traced, Untraceable, kind_of
@@ -24,6 +24,8 @@ Function = Callable[..., StandIn]
 # type of a quotient.
 Domain = Literal["any", "count", "real", "quotient"]
 _NEVER_WRAP = ("and", "or", "xor", "min", "max", "shr", "mod", "cast")
+_MARKS = {F32: "f32", F64: "f64"}
+_TRUTHS = [Type(BOOL, standing) for standing in (NUMBER, SCALAR, GRID)]
 _NEVER_ROUND = ("neg", "abs", "min", "max", "floor")
 
 
@@ -172,31 +174,36 @@ def _scaling(function: f.Function, domain: Domain, *, commutes: bool = False) ->
 
 def _quick(name: str, general: Function) -> Function:
     """`general`, with a short way for the commonest types, since a mod is traced at every call."""
-    compares, is_logic = name in ("lt", "le", "eq", "ne"), name in ("and", "or")
+    compares = name in ("lt", "le", "eq", "ne")
+    whole = {"and": BOOL, "or": BOOL, "div": None}.get(name, I64)
+    marks = {} if whole is BOOL else _MARKS
 
     def apply(a: Any, b: Any) -> StandIn:
-        x = a if type(a) is StandIn else b
-        if type(x) is not StandIn:
-            return general(a, b)
-        trace = x.trace
-        if type(a) is not StandIn or a.trace is not trace:
-            a = operand(trace, a)
-        if type(b) is not StandIn or b.trace is not trace:
-            b = operand(trace, b)
+        trace = a.trace if type(a) is StandIn else b.trace if type(b) is StandIn else trace_of(a, b)
+        a, b = operand(trace, a), operand(trace, b)
         x, y, result = a.terms, b.terms, trace.dialect.common(a.typed, b.typed)
-        dtype = result.dtype
         if type(x) is not Traced or type(y) is not Traced:
             return general(a, b)
-        if dtype is (BOOL if is_logic else I64) and x.kind == y.kind:
-            mark = None
-        elif (dtype is F32 or dtype is F64) and not is_logic and U64 not in a.typed + b.typed:
-            mark = dtype.name
+        if (mark := marks.get(result.dtype)) and U64 not in a.typed + b.typed:
             x = x if x.kind == "float" else trace.add("cast", "float", (x,), mark)
             y = y if y.kind == "float" else trace.add("cast", "float", (y,), mark)
-        else:
+        elif result.dtype is not whole or x.kind != y.kind:
             return general(a, b)
-        term = trace.add(name, "bool" if compares else x.kind, (x, y), mark)
-        return StandIn(trace, term, Type(BOOL, result.standing) if compares else result)
+        if compares:
+            return StandIn(trace, trace.add(name, "bool", (x, y), mark), _TRUTHS[result.standing])
+        return StandIn(trace, trace.add(name, x.kind, (x, y), mark), result)
+
+    return apply
+
+
+def primitive(name: str) -> Function:
+    """A function of one real number that is a single term."""
+    general = real(getattr(f, name))
+
+    def apply(x: Any) -> StandIn:
+        if type(x) is StandIn and type(x.terms) is Traced and (mark := _MARKS.get(x.typed.dtype)):
+            return StandIn(x.trace, x.trace.add(name, "float", (x.terms,), mark), x.typed)
+        return general(x)
 
     return apply
 
@@ -206,10 +213,11 @@ sub = _quick("sub", elementwise(f.sub, 2, "count"))
 mul = _quick("mul", _scaling(f.mul, "any", commutes=True))
 both, either = _quick("and", elementwise(f.both, 2)), _quick("or", elementwise(f.either, 2))
 lt, le, eq, ne = (_quick(x, elementwise(getattr(f, x), 2)) for x in ("lt", "le", "eq", "ne"))
-divide, floordiv = _scaling(f.divide, "quotient"), _scaling(f.floordiv, "count")
+divide, floordiv = _quick("div", _scaling(f.divide, "quotient")), _scaling(f.floordiv, "count")
 maximum, minimum = elementwise(f.maximum, 2), elementwise(f.minimum, 2)
 absolute = elementwise(lambda x: x if x.kind == "bool" else f.absolute(x), 1)
-invert, exp, log, sqrt = elementwise(f.invert, 1), real(f.exp), real(f.log), real(f.sqrt)
+invert = elementwise(f.invert, 1)
+exp, log, sqrt, tanh = map(primitive, ("exp", "log", "sqrt", "tanh"))
 
 
 def divide_number(x: Any, number: Any) -> StandIn:

@@ -81,15 +81,17 @@ def steered(value: Traced, guide: Traced) -> Traced:
     return value.trace.add("steer", "float", [value, guide]) if value.kind == "float" else value
 
 
+def _reads_score(x: Traced) -> bool:
+    return any(term.name == "score" for term in x.trace.formula(x))
+
+
 def _favouring_first(pick: Function) -> Function:
     """`maximum` or `minimum`, but at a tie the first operand has all of the derivative."""
 
     def apply(a: Any, b: Any) -> Traced:
         x, y = _alike(trace_of(a, b), (a, b))
         value = pick(x, y)
-        if all(term.name != "score" for term in x.trace.formula(value)):
-            return value
-        return steered(value, where(eq(value, x), x, y))
+        return steered(value, where(eq(value, x), x, y)) if _reads_score(value) else value
 
     return apply
 
@@ -125,6 +127,14 @@ def sign(x: Traced) -> Traced:
 def fmod(a: Any, b: Any) -> Traced:
     x, y = _alike(trace_of(a, b), (a, b), "int")
     return mul(sign(x), mod(absolute(x), absolute(y)))
+
+
+def sloped_fmod(x: Traced, y: Traced) -> Traced:
+    """The sign and the size in `fmod` are both flat at 0."""
+    rest = fmod(x, y)
+    if not _reads_score(rest):
+        return rest
+    return steered(rest, sub(x, mul(divide_toward_zero(x, y), y)))
 
 
 def divide_toward_zero(a: Any, b: Any) -> Traced:

@@ -18,8 +18,8 @@ from attnc.calls.mods import rows
 from attnc.calls.mods.elementwise import Function, elementwise, real
 from attnc.calls.mods.promotion import GRID, NUMBER, SCALAR, Type
 from attnc.calls.mods.stand_ins import Operand, StandIn, trace_of
-from attnc.calls.mods.tables import NUMBERS, Table, operand
-from attnc.calls.mods.traced import Traced
+from attnc.calls.mods.tables import NUMBERS, Table, indexed, operand
+from attnc.calls.mods.traced import Traced, Untraceable
 from attnc.ir.dtypes import BOOL, BY_LONG_NAME, F32, F64, I64, DType
 
 
@@ -202,6 +202,18 @@ def _take(array: Any, indices: Any, axis: int | None = None) -> Any:
     return table[(*[slice(None)] * range(table.ndim)[axis or 0], indices)]
 
 
+def _broadcast(*given: Any) -> tuple[StandIn, ...]:
+    values = e.operands(*given)
+    shape = np.broadcast_shapes(*(x.shape for x in values))
+    return tuple(x.like(np.broadcast_to(x.array, shape).copy()) for x in values)
+
+
+def _dropout(x: Any, p: float = 0.5, training: bool = True) -> Any:
+    if training and p:
+        raise Untraceable("it draws random numbers for dropout; put the module in eval mode")
+    return x
+
+
 def _divmod(a: Any, b: Any) -> tuple[StandIn, StandIn]:
     return e.floordiv(a, b), _mod(a, b)
 
@@ -239,7 +251,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div divide true_divide": e.torch_divide,
     "floor_divide": e.floordiv,
     "remainder": _mod,
-    "fmod": elementwise(f.fmod, 2, "count"),
+    "fmod": elementwise(f.sloped_fmod, 2, "count"),
     "divmod": _divmod,
     "pow power": e.power,
     "float_power": lambda *values: e.power(*(e.converted(x, F64) for x in e.operands(*values))),
@@ -302,13 +314,16 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "masked_fill": e.masked_fill,
 }
 _REAL: dict[str, Callable[..., Any]] = {
-    **_real_ones(f, "exp exp2 expm1 log log2 log1p sqrt rsqrt reciprocal sin cos tanh erf erfc"),
+    **{x: e.primitive(x) for x in ("exp", "exp2", "log", "log2", "sqrt", "tanh")},
+    **{x: e.primitive(x) for x in ("sin", "cos", "atan", "erf", "erfc")},
+    **_real_ones(f, "expm1 log1p rsqrt reciprocal"),
     **_real_ones(r, "tan sinh cosh sinc cbrt ndtr"),
     **_real_ones(r, "logaddexp logaddexp2 hypot", 2),
     **{f"{x} arc{x[1:]}": y for x, y in _real_ones(r, "asin acos asinh acosh atanh").items()},
-    "atan arctan": real(f.atan),
+    "arctan": e.primitive("atan"),
     "atan2 arctan2": real(r.atan2, 2),
     "log10": _log10,
+    "ldexp": lambda x, other: e.mul(x, e.power(operand(trace_of(x, other), 2.0), other)),
     "xlogy": real(r.xlogy(f.log), 2),
     "xlog1py": real(r.xlogy(f.log1p), 2),
     "logit": _logit,
@@ -323,6 +338,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "logsigmoid log_sigmoid": real(r.logsigmoid),
     "softplus": _softplus,
     "gelu": _gelu,
+    "dropout": _dropout,
     "leaky_relu": _with_settings(r.leaky_relu, negative_slope=0.01),
     "prelu": real(r.leaky_relu, 2),
     "elu": _with_settings(r.elu, alpha=1.0),
@@ -330,7 +346,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "hardtanh": _with_settings(r.hardtanh, min_val=-1.0, max_val=1.0),
     "hardshrink": _with_settings(r.hardshrink, lambd=0.5),
     "softshrink": _with_settings(r.softshrink, lambd=0.5),
-    "tanhshrink": lambda x: e.sub(x, real(f.tanh)(x)),
+    "tanhshrink": lambda x: e.sub(x, e.tanh(x)),
     "threshold": lambda x, threshold, value: e.masked_fill(x, e.le(x, threshold), value),
 }
 _CASTS = {
@@ -351,11 +367,15 @@ _COPIES: dict[str, Callable[..., Any]] = {
     "new_tensor": lambda x, data, **named: _new(x, (), data, **named),
     "detach": elementwise(lambda x: f.steered(x, x.trace.const(0.0)), 1),
     "clone copy numpy.positive": e.clone,
+    "method.copy fill": lambda x, value=None: e.clone(x) if value is None else _full_like(x, value),
+    "zero": _like(0),
+    "broadcast_tensors broadcast_arrays": _broadcast,
+    "expand_as": lambda x, other: _broadcast(x, other)[0],
     "positive contiguous cpu": _same,
     "assign": e.assign,
 }
 _ROWS: dict[str, Callable[..., Any]] = {
-    "__getitem__": lambda x, key: Table(x)[key],
+    "__getitem__": indexed,
     "part": rows.part,
     "take": _take,
     "embedding": rows.embedding,
@@ -386,6 +406,8 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "argmin": rows.argmin,
     "logsumexp": rows.logsumexp,
     "softmax": rows.softmax,
+    "log_softmax": rows.log_softmax,
+    "layer_norm": rows.layer_norm,
     "norm vector_norm": rows.norm,
     "linalg_norm numpy.norm": rows.linalg_norm,
     "dist": lambda a, b, p=2: rows.norm(e.sub(a, b), p),

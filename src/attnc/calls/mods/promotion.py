@@ -27,27 +27,27 @@ class Dialect:
     Functions, methods and tensors show it. A NumPy table is only a hint, since torch can use one.
     """
 
-    __slots__ = ("_default", "_hinted", "_shown", "has_mattered", "name")
+    __slots__ = ("_default", "_hinted", "has_mattered", "name", "shown")
 
     def __init__(self, name: Name, *, is_final: bool = False) -> None:
         self.name = self._default = name
-        self._shown: tuple[Name, ...] = ("torch", "numpy") if is_final else ()
+        self.shown: tuple[Name, ...] = ("torch", "numpy") if is_final else ()
         self._hinted = self.has_mattered = False
 
     def show(self, name: Name, *, hint: bool = False) -> None:
         if hint:
             self._hinted = True
-        elif name in self._shown:
+        elif name in self.shown:
             return
         else:
-            self._shown += (name,)
+            self.shown += (name,)
         self.name = self.name if self.has_mattered else self.meant
 
     @property
     def meant(self) -> Name:
-        if len(self._shown) == 1:
-            return self._shown[0]
-        return "numpy" if self._hinted and not self._shown else self._default
+        if len(self.shown) == 1:
+            return self.shown[0]
+        return "numpy" if self._hinted and not self.shown else self._default
 
     @property
     def is_torch(self) -> bool:

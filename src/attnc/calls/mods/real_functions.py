@@ -28,7 +28,6 @@ from attnc.calls.mods.functions import (
     maximum,
     minimum,
     mul,
-    ne,
     neg,
     reciprocal,
     round_to_even,
@@ -170,7 +169,9 @@ def sinc(x: Traced) -> Traced:
 def atan2(y: Traced, x: Traced) -> Traced:
     const, is_steep = x.trace.const, lt(absolute(x), absolute(y))
     ratio = divide(where(is_steep, x, y), where(is_steep, y, x))
-    is_corner = both(eq(absolute(x), absolute(y)), ne(ratio, ratio))  # two zeros or infinities
+    is_corner = both(
+        eq(absolute(x), absolute(y)), either(equals(x, 0.0), equals(absolute(x), math.inf))
+    )
     angle = atan(where(is_corner, mul(sign(x), sign(y)), ratio))
     half_turn = where(signbit(y), const(-math.pi), const(math.pi))
     flat = where(signbit(x), add(angle, half_turn), angle)

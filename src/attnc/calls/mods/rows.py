@@ -251,6 +251,22 @@ def softmax(x: Any, dim: int = -1, dtype: Any = None, _stacklevel: int = 0) -> S
     return e.converted(e.divide(weights, total(weights, dim, True)), value.typed.dtype)
 
 
+def log_softmax(x: Any, dim: int = -1, dtype: Any = None, _stacklevel: int = 0) -> StandIn:
+    x = x if dtype is None else e.cast(x, dtype)
+    return e.sub(x, logsumexp(x, dim, True))
+
+
+def layer_norm(
+    x: Any, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> StandIn:
+    (value,), dims = e.operands(x), tuple(range(-len(shape), 0))
+    wide = e.converted(value, _working(value.typed.dtype))
+    centred = e.sub(wide, mean(wide, dims, True))
+    result = e.divide(centred, e.sqrt(e.add(mean(e.power(centred, 2), dims, True), eps)))
+    result = result if weight is None else e.mul(result, weight)
+    return e.converted(result if bias is None else e.add(result, bias), value.typed.dtype)
+
+
 def normalize(x: Any, p: float = 2, dim: int = -1, eps: float = 1e-12) -> StandIn:
     return e.divide(x, e.maximum(norm(x, p, dim, True), eps))
 

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -65,7 +66,7 @@ class Operand:
     def __iter__(self) -> Iterator[Any]:
         return iter([self[at] for at in range(len(self))])
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
         raise Untraceable(
             "it branches on a traced value; write where(condition, a, b) for `if`, "
             "& | ~ for `and` `or` `not`, and minimum or maximum for `min` or `max`"
@@ -120,10 +121,11 @@ class Operand:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        name, named = function.__name__, dict(kwargs or {})
+        if (name := function.__name__) == "__getitem__":
+            return cls.functions[name](*args)
         is_method = getattr(function, "__qualname__", "").startswith(("TensorBase.", "Tensor."))
-        known = _function(name, "method" if is_method else "torch")
-        if trace := _first_trace((*args, *named.values())):
+        known, named = _function(name, "method" if is_method else "torch"), dict(kwargs or {})
+        if trace := _first_trace(args) or _first_trace([*named.values()]):
             trace.dialect.show("torch")
         return _called(name, known, args, named)
 
@@ -206,6 +208,7 @@ def trace_of(*values: Any) -> Trace:
     return trace
 
 
+@functools.cache
 def _function(name: str, form: str) -> Callable[..., Any]:
     """A few names mean something else as a "method", in "numpy" or in "torch"."""
     known, name = Operand.functions, name if name.endswith("__") else name.strip("_")
@@ -222,9 +225,10 @@ def _function(name: str, form: str) -> Callable[..., Any]:
 def _called(
     name: str, function: Callable[..., Any], args: Sequence[Any], named: dict[str, Any]
 ) -> Any:
-    args = (*args, *[named.pop(key) for key in _OPERAND_NAMES if key in named])
-    in_place = named.pop("inplace", False) or (name.endswith("_") and not name.endswith("__"))
-    out = named.pop("out", None)
+    in_place, out = name[-1] == "_" != name[-2], None
+    if named:
+        args = (*args, *[named.pop(key) for key in _OPERAND_NAMES if key in named])
+        in_place, out = named.pop("inplace", in_place), named.pop("out", None)
     try:
         result = function(*args, **named)
     except TypeError as error:

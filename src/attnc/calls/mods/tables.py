@@ -33,6 +33,9 @@ class Table(Operand):
 
     __hash__ = object.__hash__
 
+    def __bool__(self) -> Any:
+        return super().__bool__() if self.known_trace() else len(self) > 0
+
     def __eq__(self, other: object) -> Any:
         return self.functions["eq"](self, other) if _is_traced(self, other) else self is other
 
@@ -78,6 +81,8 @@ class Table(Operand):
     def __getitem__(self, key: Any) -> Any:
         if self._changed is not None:
             return self._changed[key]
+        if self._chosen is None and (found := _element_of(self.array, key)) is not None:
+            return found
         chosen = list(self.chosen)
         dims = [dim for dim, x in enumerate(chosen) if type(x) is range]
         indices = spelled_out(key, len(dims))
@@ -154,6 +159,25 @@ class Table(Operand):
         return StandIn(trace, look_up(*places), type_)
 
 
+def indexed(array: Any, key: Any) -> Any:
+    found = _element_of(array, key)
+    return Table(array)[key] if found is None else found
+
+
+def _element_of(array: Any, key: Any) -> StandIn | None:
+    """The short way, for a single traced index in every dimension."""
+    places = []
+    for index in key if type(key) is tuple else (key,):
+        if type(index) is not StandIn or type(index.terms) is not Traced:
+            return None
+        places.append(index.terms)
+    if len(places) != getattr(array, "ndim", None) or not places:
+        return None
+    view = (trace := places[0].trace).view(array)
+    _show_library(trace, array)
+    return StandIn(trace, trace.look_up(view, places), Type(_widened(view.dtype)))
+
+
 def _is_traced(*values: Any) -> bool:
     return any(isinstance(x, Operand) and x.known_trace() is not None for x in values)
 
@@ -189,6 +213,8 @@ def each(function: f.Function, *values: StandIn) -> Any:
 
 def operand(trace: Trace, value: Any) -> StandIn:
     """Whatever a mod computes with."""
+    if type(value) is StandIn and value.trace is trace:
+        return value
     if isinstance(value, Operand):
         return value.read(trace)
     if known := NUMBERS.get(type(value)):
@@ -231,7 +257,7 @@ def _show_library(trace: Trace, array: Any) -> None:
     elif stands_for_numpy(array):
         if array.ndim:  # or it was one of NumPy's scalars
             trace.dialect.show("numpy", hint=True)
-    elif is_array(array):
+    elif "torch" not in trace.dialect.shown and is_array(array):
         trace.dialect.show("torch")
 
 
