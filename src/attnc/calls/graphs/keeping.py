@@ -40,8 +40,10 @@ def kept_seed(seed: Tensor) -> Tensor:
     policy = CheckpointPolicy.MUST_SAVE if saves else CheckpointPolicy.MUST_RECOMPUTE
     last = next(x for x in reversed(graph.nodes) if x.target in (_copy, _draw))
     last.meta["recompute"] = policy
-    if saves and isinstance(source := last.args[0], torch.fx.Node):
-        source.meta["recompute"] = policy
+    # torch 2.10 fails if it is told to repeat a draw, and then has no need to.
+    while saves and last.all_input_nodes and last.target is not torch.ops.aten.randint.default:
+        last = last.all_input_nodes[0]
+        last.meta["recompute"] = policy
     return seed
 
 
