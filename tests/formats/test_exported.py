@@ -3,13 +3,16 @@
 import pytest
 import torch
 from support import exported
+from support.graph_calls import CASES
+from support.graph_calls import exported as export_case
 from support.in_torch import assert_close, gradients_of, one_thread  # noqa: F401
 from support.paths import STORED
 from support.running import run_python
 
-import attnc  # noqa: F401
+import attnc
 
 RELEASED = STORED / "release_1" / "exported.pt2"
+WITH_MODS = STORED / "format_1_exported.pt2"  # `export_case("mods", strict=False)`, when it was new
 
 
 def test_the_first_releases_program_runs_with_gradients():
@@ -21,14 +24,8 @@ def test_the_first_releases_program_runs_with_gradients():
     assert_close(*found)
 
 
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "attnc, torch",
-        pytest.param("torch, attnc", marks=pytest.mark.thorough),
-        pytest.param("attnc.torch, torch", marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("imports", ["attnc, torch", "torch, attnc", "attnc.torch, torch"])
 def test_importing_attnc_is_enough_to_load(imports):
     source = f"""
         import {imports}
@@ -38,3 +35,35 @@ def test_importing_attnc_is_enough_to_load(imports):
     """
     mean, loader = run_python(source).split()
     assert float(mean) == pytest.approx(1) and "attnc" not in loader
+
+
+def test_a_stored_mod_keeps_its_meaning():
+    function, inputs = CASES["mods"]
+    given, program = inputs(9), torch.export.load(WITH_MODS).module()
+    found, expected = program(list(given)), function(*given)
+    assert_close(found, expected)
+    assert_close(gradients_of(found, given[:3]), gradients_of(expected, given[:3]))
+
+
+def test_a_program_with_mods_runs_where_they_were_never_defined(tmp_path):
+    function, inputs = CASES["mods"]
+    torch.export.save(export_case("mods", strict=False), tmp_path / "program.pt2")
+    torch.save(given := list(inputs(9)), tmp_path / "inputs.pt")
+    run_python(f"""
+        import os, sys, attnc, torch
+        os.chdir({str(tmp_path)!r})
+        inputs = torch.load("inputs.pt")
+        out, _ = torch.export.load("program.pt2").module()(inputs)
+        torch.save((out, torch.autograd.grad(out.sum(), inputs[:3])), "found.pt")
+        assert "support" not in sys.modules
+    """)
+    out, _ = function(*given)
+    assert_close(
+        torch.load(tmp_path / "found.pt"), (out, torch.autograd.grad(out.sum(), given[:3]))
+    )
+
+
+def test_a_later_format_is_refused():
+    q = torch.ones(4, 8)
+    with pytest.raises(attnc.UnsupportedError, match=r"format 2.*upgrade attnc"):
+        torch.ops.attnc.call(q, q, q, None, None, [], [], '{"version":2}')
