@@ -1,10 +1,12 @@
 """Every kind of call, under `torch.compile`, `torch.export` and the other tracers."""
 
+import dataclasses
+import functools
 import io
 
 import pytest
 import torch
-from support.graph_calls import CASES, exported, flex_with_a_new_mask, integers, qkv
+from support.graph_calls import CASES, Program, exported, flex_with_a_new_mask, integers, qkv
 from support.in_torch import assert_close, gradients_of, one_thread, tensors  # noqa: F401
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
@@ -140,6 +142,63 @@ def test_a_captured_buffer_is_part_of_an_exported_programs_state(strict):
     assert_same(program, layer, inputs)
 
 
+@dataclasses.dataclass
+class Settings:
+    gain: float = 2.0
+    dtype: torch.dtype = torch.float16
+
+
+class Deeper(Biased):
+    def forward(self, score, *place):
+        return self.twice(super().biased(score, *place))
+
+    @staticmethod
+    def twice(x):
+        return x * 2
+
+
+@functools.cache
+def doubled(x):
+    return 2 * x
+
+
+def grown(x, times):
+    return grown(x * 1.1, times - 1) if times else x
+
+
+SETTINGS, DEEPER, OFFSET, LISTED = Settings(), Deeper(), torch.tensor(3), attnc.table([1, 2, 3, 4])
+MODS = {
+    "dataclass": lambda x, *_: (x * SETTINGS.gain).to(SETTINGS.dtype),
+    "class": lambda x, *_: x * Settings.gain if isinstance(SETTINGS, Settings) else x,
+    "module": DEEPER,
+    "cache": lambda x, *_: x * doubled(2),
+    "recursion": lambda x, *_: grown(x, 3),
+    "item": lambda x, b, h, p, key: x * ((key + OFFSET.item()) % 2),
+    "list": lambda x, b, h, *_: x * LISTED[h],
+    "defaults": lambda x, *_, gain=OFFSET: x * gain,
+    "new tensor": lambda x, b, h, p, key: (
+        torch.where(p > key, x, torch.tensor(-1.0)) * OFFSET.sqrt()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODS)
+def test_a_compiled_mod_may_reach_its_values_in_any_way(name):
+    function = functools.partial(attnc.attention, score_mod=MODS[name])
+    assert_same(compiled(function), function, qkv(5, grad=False))
+
+
+@pytest.mark.parametrize("function", [attnc.attention, attnc.torch.scaled_dot_product_attention])
+def test_a_gradient_can_be_exported_but_not_differentiated(function):
+    gradient = torch.func.grad(lambda x: function(x, x, x).sin().sum())
+    example, x = tensors((2, 4, 20, 16), (2, 4, 20, 16), grad=True)
+    traced = make_fx(gradient)(example.detach())  # torch cannot export any `grad` as it is
+    program = torch.export.export(Program(traced), ([example.detach()],)).module()
+    assert_close(found := program([x]), gradient(x))
+    with pytest.raises(attnc.UnsupportedError, match="second derivatives"):
+        found.sum().backward()
+
+
 def test_a_block_mask_may_be_an_argument():
     def function(q, k, v, mask):
         return attnc.torch.flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
@@ -165,11 +224,9 @@ def test_a_block_mask_may_be_made_in_the_graph():
         assert_same(graph, flex_with_a_new_mask, (*qkv(n), integers(n, 3, 5 * n + 1).sort().values))
 
 
-@pytest.mark.parametrize("name", quick("mods"))
+@pytest.mark.parametrize("name", ["mods", pytest.param("flex", marks=THOROUGH)])
 def test_a_compiled_call_may_be_checkpointed(name):
     function, inputs = CASES[name]
-    if name == "into_out":
-        pytest.skip("torch lets no checkpoint write to its inputs")
 
     def checkpointed(*x):
         return torch.utils.checkpoint.checkpoint(function, *x, use_reentrant=False)

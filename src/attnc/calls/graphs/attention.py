@@ -10,7 +10,7 @@ from torch import Tensor
 from attnc.calls.gradients import by_rows, check_differentiable, run_backward, run_forward
 from attnc.calls.graphs import folding
 from attnc.calls.graphs.keeping import kept_seed
-from attnc.calls.graphs.operators import define, node
+from attnc.calls.graphs.operators import define, last_node, node
 from attnc.calls.graphs.results import empty_gradients, empty_results
 from attnc.calls.graphs.stored import SCHEMA, Stored, as_tensor, read, seed_in
 from attnc.calls.mods.tracing import traced_with
@@ -148,4 +148,5 @@ backward = define(
     _backward_kernel,
     _backward_shapes,
     batched=_mapped_backward,
+    differentiated=last_node,
 )

@@ -19,10 +19,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import AttrSource, DefaultsSource, GetItemSource
+from torch._dynamo.utils import get_current_node
 from torch._dynamo.variables import VariableTracker
+from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from attnc.calls.mods.tracing import table
@@ -50,8 +53,20 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _run(recipe: int, *inputs: Any) -> Any:
-    function, arguments = _Building(list(inputs)).make(_recipes[recipe])
+    if get_current_node() is None:
+        return _made(_recipes[recipe], list(inputs))
+    return _rehearsed(_recipes[recipe], list(inputs), detect_fake_mode(inputs))
+
+
+def _made(recipe: Maker, inputs: list[Any]) -> Any:
+    function, arguments = _Building(inputs).make(recipe)
     return function(*arguments)
+
+
+def _rehearsed(recipe: Maker, examples: list[Any], mode: Any) -> Any:
+    """Dynamo's graph does not hold the symbols that a mod's own `item()` gives."""
+    with mode, enable_python_dispatcher(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        return _made(recipe, examples)
 
 
 def _capture(context: Any) -> None:
@@ -60,9 +75,7 @@ def _capture(context: Any) -> None:
     reader = _Reader(translator)
     try:
         recipe = reader.maker(given)
-        with translator.fake_mode, torch._dispatch.python.enable_python_dispatcher():
-            function, arguments = _Building(reader.examples).make(recipe)
-            function(*arguments)
+        _rehearsed(recipe, reader.examples, translator.fake_mode)
     except _FromDynamo as carrier:
         raise carrier.args[0] from None
     except torch._dynamo.exc.TorchDynamoException:
@@ -103,7 +116,7 @@ class _Members(dict[Any, Maker]):
         if self.fetch is None:
             raise UnsupportedError(f"A mod reads {name!r}, but did not when it was compiled.")
         try:
-            with _disable_current_modes(), torch._dispatch.python.no_python_dispatcher():
+            with _disable_current_modes(), no_python_dispatcher():
                 self[name] = self.fetch(name)
         except Exception as error:
             raise _FromDynamo(error) from None
@@ -218,7 +231,7 @@ class _Reader:
     def _other(self, variable: Any, kind: type) -> Maker:
         value = getattr(variable, "value", None)
         if isinstance(variable, variables.functions.WrapperUserFunctionVariable):
-            return self._attribute(variable, variable.attr_to_trace)
+            return self.maker(self._builtin(getattr, variable, self._built(variable.attr_to_trace)))
         if issubclass(kind, types.ModuleType):
             is_fixed = _is_ours(value.__name__)  # type: ignore[union-attr]
         elif issubclass(kind, type):
@@ -259,7 +272,7 @@ class _Reader:
         module = scope.get("__name__", "")
         if isinstance(variable, variables.NestedUserFunctionVariable):
             cells = variable.closure.items if variable.closure else []
-            contents = [self._translator.output.side_effects.load_cell(x) for x in cells]
+            contents = [self._loaded(x) for x in cells]
             given = variable.defaults, variable.kwdefaults
             defaults, named = (_constant(None) if x is None else self.maker(x) for x in given)
         elif _is_ours(module) and (module.startswith("attnc") or not code.co_freevars):
@@ -269,10 +282,11 @@ class _Reader:
                 self._contents(variable.fn, source, at) for at in range(len(code.co_freevars))
             ]
             defaults, named = self._defaults(variable.fn, source)
-        closure = [
-            _constant(x.as_python_constant()) if name == "__class__" else self.maker(x)
-            for name, x in zip(code.co_freevars, contents, strict=True)
-        ]
+        closure = {
+            at: _constant(x.as_python_constant()) if name == "__class__" else self.maker(x)
+            for at, (name, x) in enumerate(zip(code.co_freevars, contents, strict=True))
+            if x is not None
+        }
         members = self._lazily(lambda name: self._global(scope, name))
 
         def maker(building: _Building) -> Any:
@@ -280,19 +294,27 @@ class _Reader:
                 return building.make(members[name]) if name in scope else scope[name]
 
             own = scope if _is_ours(module) else _Globals(module, get)
-            cells = tuple(types.CellType() for _ in closure)
+            cells = tuple(types.CellType() for _ in code.co_freevars)
             function = building.made[maker] = types.FunctionType(code, own, None, None, cells)
             function.__defaults__, function.__kwdefaults__ = map(building.make, (defaults, named))
-            for cell, content in zip(cells, closure, strict=True):
-                cell.cell_contents = building.make(content)
+            for at, content in closure.items():
+                cells[at].cell_contents = building.make(content)
             return function
 
         return maker
 
+    def _loaded(self, cell: Any) -> Any:
+        """None if it is empty."""
+        effects = self._translator.output.side_effects
+        is_set = effects.has_pending_mutation_of_attr(cell, "cell_contents")
+        return effects.load_cell(cell) if is_set or cell.pre_existing_contents is not None else None
+
     def _contents(self, function: Any, source: Any, position: int) -> Any:
         cell, effects = function.__closure__[position], self._translator.output.side_effects
         if cell in effects:
-            return effects.load_cell(effects[cell])
+            return self._loaded(effects[cell])
+        if cell == types.CellType():
+            return None
         source = source and GetItemSource(AttrSource(source, "__closure__"), position)
         return self._built(cell.cell_contents, source and AttrSource(source, "cell_contents"))
 

@@ -88,6 +88,12 @@ def node(passes: Passes, *inputs: Any) -> Any:
         return torch_graph.differentiate(passes, *inputs)
 
 
+def last_node(below: Function, *arguments: Any) -> Any:
+    """`differentiated`, for an operator that gives gradients."""
+    with enable_single_level_autograd_function():
+        return torch_graph.without_derivative(below, *arguments)
+
+
 def _is_last(keys: Any) -> bool:
     """Whether the dispatcher has nothing left to do between autograd and the kernel."""
     if (found := _ends_in_kernel.get(bits := keys.raw_repr())) is None:

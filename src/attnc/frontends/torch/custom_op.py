@@ -20,7 +20,7 @@ from attnc.calls.dropout import Dropout
 from attnc.calls.gradients import Request, by_rows, run_backward, run_forward
 from attnc.calls.graphs import attention, folding, merge  # noqa: F401  (they define operators)
 from attnc.calls.graphs.keeping import copied, drawn_seed, kept_seed
-from attnc.calls.graphs.operators import define, node
+from attnc.calls.graphs.operators import define, last_node, node
 from attnc.calls.graphs.results import empty_gradients, empty_results
 from attnc.calls.graphs.stored import Stored
 from attnc.calls.options import real
@@ -271,4 +271,5 @@ _backward = define(
     _backward_kernel,
     _backward_shapes,
     batched=_mapped_backward,
+    differentiated=last_node,
 )

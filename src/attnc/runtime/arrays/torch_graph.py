@@ -103,3 +103,16 @@ class _Gradients(torch.autograd.Function):  # type: ignore[misc]
             "attnc has no second derivatives; use torch's math back end for this call, or write "
             "this attention with torch's own operations."
         )
+
+
+class _Underived(torch.autograd.Function):  # type: ignore[misc]
+    """A graph that holds a backward pass has lost `_Gradients`, but must refuse as that does."""
+
+    @staticmethod
+    def forward(_: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    backward = jvp = staticmethod(_Gradients.jvp)
+
+
+without_derivative: Callable[..., Any] = super(torch.autograd.Function, _Underived).apply
