@@ -77,6 +77,12 @@ def test_keys_and_values_that_lie_along_their_other_axis(rng, device, names, key
     check_in_teams(q, k, v, device, kv_lengths=lengths)
 
 
+@pytest.mark.parametrize("d", first(1, [264, 256]))
+def test_keys_that_lie_in_more_rows_than_a_box_can_have(rng, monkeypatch, d):
+    q, k, v = qkv(rng, 20, 72, batch=(), heads=1, d=d, dv=16, dtype="f16")
+    check_in_teams(q, transposed(k), v, InterpretedCard(monkeypatch))
+
+
 def test_queries_that_lie_along_their_other_axis(rng):
     q, k, v = qkv(rng, 128, 40, heads=1, d=64, dtype="f16")
     check(transposed(q), k, v, run=InTeams())

@@ -20,7 +20,7 @@ from attnc.ir.team_ops import (
 )
 
 PIECE = 8  # elements of one copy
-_MOST_BOX_DIMS = 5
+_MOST_BOX_DIMS, _MOST_BOX_ROWS = 5, 256
 
 
 def can_be_fetched(tile: Value) -> bool:
@@ -106,7 +106,8 @@ class Ring(Circuit):
         """If the tile is a block of its tensor."""
         tensor, indices = load.attrs["tensor"], indices_of(load)
         dims = [dim for dim, index in enumerate(indices) if self.rows in index.axes]
-        if len(dims) != 1 or not _counts_up(indices[dims[0]]) or tensor.rank > _MOST_BOX_DIMS:
+        is_too_large = tensor.rank > _MOST_BOX_DIMS or self.height > _MOST_BOX_ROWS
+        if len(dims) != 1 or not _counts_up(indices[dims[0]]) or is_too_large:
             return None
         overhangs = not self.is_turned and self.columns.size % STEP_DEPTH
         if overhangs and indices[tensor.unit_dim].kind != "iota":
