@@ -159,7 +159,10 @@ def test_the_ptx_interpreter_notices_faults(rng):
         interpret(code.replace(b"ex2.approx", b"ex3.approx"), program, arrays, scalars, items=1)
     interpret(code, program, arrays, scalars, items=1)
     right = arrays["y"].copy()
-    interpret(code.replace(b"cp.async.wait_all;", b""), program, arrays, scalars, items=1)
+    unawaited = code.replace(wait := b"cp.async.wait_all;", b"")
+    with pytest.raises(ptx.Fault, match="leaves before its copies"):
+        interpret(unawaited, program, arrays, scalars, items=1)
+    interpret(unawaited.replace(b"ret;", wait + b"\nret;"), program, arrays, scalars, items=1)
     assert not np.allclose(arrays["y"], right)
 
 

@@ -52,6 +52,10 @@ class Copies:
             case _:
                 raise unknown()
 
+    def leave(self, threads):
+        if any((copy.pending & threads).any() for copy in self._copies):
+            raise Fault("a thread leaves before its copies have arrived")
+
     def _spoil(self, addresses, size):
         self._group.shared.write(addresses, np.full((len(addresses), size), RUBBISH, np.uint8))
         self._group.ordering.begin_copy(addresses)

@@ -164,6 +164,7 @@ class Warpgroup:
             targets = np.array([labels[x] for x in self._entry.jump_tables[table]])
             self._positions[self.active] = targets[self.registers.get(index, "u32")[self.active]]
         else:
+            self.copies.leave(self.active)
             self._positions[self.active] = _DONE
             gone = (self._positions == _DONE).reshape(-1, WARP).all(1).repeat(WARP)
             self.workgroup.barriers.leave(len(self.warps(gone & self.active)))

@@ -72,7 +72,11 @@ class HopperWriter(NvidiaWriter):
 
         def arm(number: int) -> list[str]:
             self._set_registers(teams[number].registers)
-            return self.block(op.blocks[number])
+            self.block(block := op.blocks[number])
+            # PTX does not say what becomes of the copies of a thread that has left.
+            if any(each.name == "signal_copies" for each in block.walk()):
+                self.write_wait(op)
+            return []
 
         return self.choose(is_first, [], *(functools.partial(arm, n) for n in (0, 1)))
 
