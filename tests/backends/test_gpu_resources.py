@@ -32,8 +32,8 @@ def assert_fits(lowered, limit, *, may_spill=False):
         in_memory = [x[".vgpr_spill_count"] + x[".private_segment_fixed_size"] for x in kernels]
         assert may_spill or not any(in_memory)
     elif target.vendor == "nvidia":
-        reports = ptxas.registers_and_spills(lowering.code, target.name).values()
-        assert may_spill or all(spills == 0 for _, spills in reports)
+        reports = ptxas.usage(lowering.code, target.name)
+        assert may_spill or all(x.spills == 0 for x in reports)
 
 
 @pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)

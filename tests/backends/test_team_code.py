@@ -9,6 +9,7 @@ from support.tools import needed
 
 import attnc
 from attnc.backends.gpu.emit import ptxas
+from attnc.ir import team_ops
 
 _DOCUMENT, _SLOPES = attnc.table(np.arange(512) // 100), attnc.table(np.ones(2, np.float32))
 RULES = {
@@ -40,8 +41,8 @@ def _while_a_product_runs(code):
 def test_the_softmax_runs_beside_a_product_and_nothing_spills(d, rule):
     q = np.zeros((2, 512, d), np.float16)
     lowered = Lowered("sm_90a", q, q, q, **RULES[rule])
-    said = ptxas._assemble(needed("ptxas", ptxas.find()), lowered.lowering.code, "sm_90a")
-    assert (lowered.lowering.spills, "serialized" in said) == (0, False)
+    needed("ptxas", ptxas.find())
+    assert {(x.spills, x.is_serialised) for x in lowered.lowering.usage} == {(0, False)}
     assert lowered.tiling.query_tile >= 128
     code = disassemble(lowered.lowering.code, "sm_90a", "attnc_attend")
     between = sum(x.name == "MUFU.EX2" for x in _while_a_product_runs(code))
@@ -62,4 +63,33 @@ def test_other_calls_are_lowered_as_for_sm_90_with_a_note(queries, d, dtype):
     q, k = np.zeros((queries, d), dtype), np.zeros((512, d), dtype)
     report = attnc.compile(attnc.describe(q, k, k), "sm_90a").report
     assert report["matrix_instruction"] == ("mma_m16n8k16" if dtype == "f2" else None)
-    assert any(note.startswith("wgmma_m64k16 is not used") for note in report["notes"])
+    assert any(note.startswith("wgmma_m64k16 is not used. It serves") for note in report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason"),
+    [
+        ({"schedule": attnc.Schedule(32, 16, subgroups=2)}, "It cannot follow this schedule"),
+        ({"schedule": attnc.Schedule(64, 16), "memory_limit": 8192}, "Its tiles do not fit"),
+    ],
+)
+def test_the_note_blames_a_schedule_or_a_limit_that_rules_wgmma_out(asked, reason):
+    q = np.zeros((512, 16), np.float16)
+    notes = Lowered("sm_90a", q, q, q, **asked).notes
+    assert any(note.startswith(f"wgmma_m64k16 is not used. {reason}") for note in notes)
+
+
+def test_twelve_subgroups_are_refused_with_the_rows_that_they_need():
+    q = np.zeros((512, 16), np.float16)
+    with pytest.raises(attnc.ScheduleError, match="may have 12, for 129 to 192 rows"):
+        Lowered("sm_90a", q, q, q, schedule=attnc.Schedule(64, subgroups=12))
+
+
+def test_a_note_tells_of_serialised_products(monkeypatch):
+    """ptxas says so in passing, and still succeeds. Here the scores are read too early."""
+    needed("ptxas", ptxas.find())
+    finish = team_ops.finish_products
+    monkeypatch.setattr(team_ops, "finish_products", lambda x, leaving=0: finish(x, 2 * leaving))
+    q = np.zeros((512, 16), np.float16)
+    lowered = Lowered("sm_90a", q, q, q, schedule=attnc.Schedule(64, 16, key_splits=1))
+    assert any(note.startswith("ptxas waits for each product") for note in lowered.notes)

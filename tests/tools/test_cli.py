@@ -252,6 +252,7 @@ def test_targets(cli):
     lines = {line.split()[0]: line for line in cli("targets").out.splitlines()}
     assert lines["host"].endswith("yes") and " 16 " in lines["x86-64-v4"]
     assert "tdpfp16ps, tdpbf16ps" in lines["graniterapids"] and "mma_m16n8k16" in lines["sm_80"]
+    assert "wgmma_m64k16" in lines["sm_90a"] and "wgmma" not in lines["sm_90"]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ class Usage(NamedTuple):
     registers: int | None  # of 4 bytes, for one thread
     spills: int | None  # registers that one thread keeps in memory
     scalar_spills: int = 0  # AMD's scalar registers that are kept in lanes of a vector register
+    is_serialised: bool = False  # whether it waits for each product that was to run on its own
 
 
 class Backend(Protocol):

@@ -79,11 +79,18 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
         )
     else:
         yield from _notes_on_lockstep(tiling, tactics, target)
+        if target.squad_matrix:
+            yield f"{target.squad_matrix.name} is not used. {_why_no_teams(op, schedule, target)}"
     yield from notes_on_sizes(op, schedule, tiling)
     if target.is_software:
         yield 'The adapter is a software one. It runs on the CPU, where target "host" is faster.'
     if lowering.spills:
         yield f"Each thread spills {lowering.spills} registers. Smaller tiles would avoid that."
+    if any(x.is_serialised for x in lowering.usage):
+        yield (
+            "ptxas waits for each product as it begins, so none runs beside the softmax. "
+            "Smaller tiles may avoid that, or a ptxas and a driver of CUDA 12.4 or later."
+        )
     if lowering.spills is None and target.assembler:
         yield (
             "No ptxas of CUDA 12 or later was found, so registers are estimated. "
@@ -91,6 +98,17 @@ def notes(op: AttentionOp, schedule: Schedule, chosen: Attempt) -> Iterator[str]
         )
     if scalars := max((x.scalar_spills for x in lowering.usage), default=0):
         yield f"{scalars} scalar registers are kept in lanes of vector registers, not in memory."
+
+
+def _why_no_teams(op: AttentionOp, schedule: Schedule, target: Gpu) -> str:
+    if team_tilings.candidates(op, schedule, target):
+        return "Its tiles do not fit in the shared memory, or spill registers."
+    if team_tilings.candidates(op, Schedule(), target):
+        return "It cannot follow this schedule; with none, it would be tried first."
+    return (
+        "It serves the forward pass of many rows, with Q, K and V all in f16 or all in bf16, "
+        "and heads that are multiples of 8."
+    )
 
 
 def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterator[str]:
@@ -103,11 +121,6 @@ def _notes_on_lockstep(tiling: Tiling, tactics: Tactics, target: Gpu) -> Iterato
         )
     elif tactics.matrix:
         yield "The weights go from one product to the next in registers."
-    if target.squad_matrix:
-        yield (
-            f"{target.squad_matrix.name} is not used. It serves the forward pass of many rows, "
-            "with Q, K and V all in f16 or all in bf16, and heads that are multiples of 8."
-        )
     if target.unrolls and not tactics.prefetches:
         yield "K and V are not prefetched, to save registers and shared memory."
 

@@ -160,9 +160,11 @@ def _subgroups(schedule: Schedule, target: Gpu) -> list[tuple[int, int, int]]:
     if given is not None:
         counts = [given if isinstance(given, int) else math.prod(given)]
         if counts[0].bit_count() != 1 or counts[0] > most:
+            in_teams = " With wgmma it may have 12, for 129 to 192 rows and tiles that fit."
             raise ScheduleError(
                 f"subgroups={given} makes {counts[0]:,} subgroups; on {target.name} a workgroup "
                 f"has a power of two of them, at most {most:,}."
+                + (in_teams if target.squad_matrix else "")
             )
     if isinstance(given, tuple):
         return [given]

@@ -85,8 +85,7 @@ class _Nvidia(_GpuBackend):
     stages = _THROUGH_LLVM
 
     def usage(self, lowering: Lowering) -> list[Usage]:
-        counts = ptxas.registers_and_spills(lowering.code, lowering.target.name)
-        return [Usage(*each) for each in counts.values()]
+        return ptxas.usage(lowering.code, lowering.target.name)
 
 
 class _Vulkan(_GpuBackend):

@@ -38,7 +38,8 @@ def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
         runs = "yes"
     except DeviceError:
         runs = "no, compile or emulate" if target.can_be_emulated else "no, compile only"
-    described = ", ".join([processor, *(matrix.name for matrix in target.matrices)])
+    own = target.squad_matrix if isinstance(target, Gpu) else None
+    described = ", ".join([processor, *(x.name for x in (own, *target.matrices) if x)])
     return [name, described, lanes, f"{target.memory_limit_bytes:,}", runs]
 
 

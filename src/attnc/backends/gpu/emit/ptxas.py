@@ -11,15 +11,16 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from attnc.backends.pipeline import Usage
 from attnc.backends.toolkits import programs
 from attnc.errors import DeviceError
 
-Counts = tuple[int | None, int | None]
 _OLDEST_RELEASE = 12  # of CUDA; the first that reads PTX 8.0
 _ENTRY = re.compile(rb"^\.visible \.entry (\w+)", re.MULTILINE)
 _REPORT = re.compile(
     r"Function properties for (\w+)\s.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
 )
+_SERIALISED = re.compile(r"instructions are serialized.* function '(\w+)'")
 
 
 def find() -> str | None:
@@ -37,13 +38,15 @@ def _reads_our_ptx(program: str) -> bool:
     return release is not None and int(release[1]) >= _OLDEST_RELEASE
 
 
-def registers_and_spills(ptx: bytes, chip: str) -> dict[str, Counts]:
-    """By symbol. Without an assembler, None for each."""
-    found: dict[str, Counts] = {name.decode(): (None, None) for name in _ENTRY.findall(ptx)}
-    if program := find():
-        for symbol, spilled_bytes, registers in _REPORT.findall(_assemble(program, ptx, chip)):
-            found[symbol] = int(registers), -(-int(spilled_bytes) // 4)
-    return found
+def usage(ptx: bytes, chip: str) -> list[Usage]:
+    """Of each kernel. Without an assembler, nothing is known."""
+    found = {name.decode(): Usage(None, None) for name in _ENTRY.findall(ptx)}
+    said = _assemble(program, ptx, chip) if (program := find()) else ""
+    serialised = _SERIALISED.findall(said)
+    for symbol, spilled_bytes, registers in _REPORT.findall(said):
+        spills = -(-int(spilled_bytes) // 4)
+        found[symbol] = Usage(int(registers), spills, is_serialised=symbol in serialised)
+    return list(found.values())
 
 
 def _assemble(program: str, ptx: bytes, chip: str) -> str:
