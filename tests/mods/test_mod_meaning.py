@@ -8,11 +8,13 @@ import torch
 from support.accuracy import check, plain
 from support.arrays import as_numpy, as_torch, qkv
 from support.marks import first, thorough
-from support.random_mods import Expressions
+from support.random_mods import Expressions, Masks
 from support.running import emulated, interpreted
 
 import attnc
 from attnc.calls.mods import clamped
+from attnc.calls.mods.tracing import trace_mods
+from attnc.op.parameters import Options
 
 RUNS = {
     "cpu": attnc.attention,
@@ -85,6 +87,13 @@ def test_a_scalar_tensor_keeps_its_type(run):
 def test_terms_that_cancel_have_the_precision_of_their_library(run, library):
     assert_adds(run, library, lambda p, key: (p + key) * 0.3 - p * 0.3, 3_000_000)
     assert_adds(run, library, lambda p, key: library.cos((p - key) * 0.01), 3_000_000)
+
+
+@pytest.mark.parametrize("run", first(1, ["reference", "cpu"]))
+@pytest.mark.parametrize("exponent", [3, -0.5, -1, -2])
+def test_the_powers_that_torch_rounds_in_steps(run, exponent):
+    bases = torch.linspace(0.3, 3, 24)
+    assert_adds(run, torch, lambda p, key: torch.cos(p * bases[key] ** exponent), 250_000)
 
 
 def test_numpy_adds_to_the_score_in_f64():
@@ -192,6 +201,37 @@ def test_random_mods_give_exactly_what_their_library_gives(library, run, seeds):
         expressions = [drawn.expression(depth) for depth in (1, 1, 1, 2, 2, 2, 3, 3)]
         sums = "f8" if seed % 4 == 3 and run in ("cpu", "reference") else "f4"
         assert not drawn.misses(expressions, RUNS[run], sums), seed
+
+
+@pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
+@pytest.mark.parametrize(
+    ("run", "seeds"),
+    [("cpu", range(1)), thorough("cpu", range(1, 40)), thorough("sm_80", range(40, 43))],
+    ids=str,
+)
+def test_random_masks_skip_only_the_tiles_that_they_hide(library, run, seeds):
+    length = 160
+    tiles = {"schedule": attnc.Schedule(query_tile=32, key_tile=32)} if run == "cpu" else {}
+    for seed in seeds:
+        drawn = Masks(np.random.default_rng(seed), library, length)
+        text, mask_mod, kept = drawn.mask()
+        found = weights(run, library, drawn.first, length, length, mask_mod=mask_mod, **tiles)
+        np.testing.assert_array_equal(found.ravel() > 0, kept, f"{seed}: {text}")
+
+
+@pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
+def test_common_mods_name_no_type_and_so_compute_in_that_of_the_sums(library):
+    wrap = as_torch if library is torch else np.array
+    slopes, ids = (attnc.table(wrap(np.ones(8, x))) for x in ("f4", "i8"))
+    mods = [
+        lambda s, b, h, p, key: 30 * library.tanh(s / 30),
+        lambda s, b, h, p, key: s + slopes[h] * (key - p),
+        lambda s, b, h, p, key: s - slopes[h] * library.log(1 + abs(p - key)),
+        lambda s, b, h, p, key: library.where((ids[p] == ids[key]) & (p - key < 256), s, -np.inf),
+    ]
+    for mod in mods:
+        formula = trace_mods(Options(score_mod=mod), wrap(np.ones((1, 8), "f4"))).formulas.score_mod
+        assert not [term for term in formula if term.type]
 
 
 class TestClampedLookUps:

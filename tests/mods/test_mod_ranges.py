@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as functional
+from support.arrays import qkv
+from support.differentiate import check_gradients
 from support.marks import first
 from support.mod_functions import named, traced_values
 from support.running import emulated
 
 import attnc
+from attnc.backends.targets.gpu import GPUS
+from attnc.calls.devices import Emulated
 
 GROUPS = {
     "periodic": named(torch, "sin cos tan", 1) | named(torch, "remainder fmod floor_divide", 2),
@@ -101,22 +105,81 @@ def test_numpy_keeps_the_range_of_f64_beside_f32_scores(rng):
     np.testing.assert_allclose(found, [f(x, y) for f in functions], 2e-7, 1e-37)
 
 
-@pytest.mark.parametrize("group", first(2, GROUPS))
-def test_slopes(rng, group):
+def slopes(functions, x, y):
     """With one key and q k = x, the slope of the lse is that of the function."""
-    functions, values = GROUPS[group], np.concatenate([rng.uniform(-7, 7, 60), [0, 3, -3, 0.5]])
-    x, y = torch.tensor(values), torch.tensor(rng.uniform(0.3, 2, 64))
 
     def score_mod(score, b, h, p, key):
         results = [f(score, y[p]) for f in functions.values()]
         return torch.stack(results)[h]
 
     q = x.expand(len(functions), -1)[..., None].clone().requires_grad_()
-    k = torch.ones(len(functions), 1, 1, dtype=torch.float64)
+    k = torch.ones(len(functions), 1, 1, dtype=x.dtype)
     attnc.attention(q, k, k, score_mod=score_mod, return_lse=True)[1].sum().backward()
     for (name, function), ours in zip(functions.items(), q.grad[..., 0], strict=True):
         if name != "floor_divide":  # torch gives it no derivative
-            result = function(leaf := x.clone().requires_grad_(), y)
+            result = function(leaf := x.double().clone().requires_grad_(), y.double())
             (exact,) = torch.autograd.grad(result.sum(), leaf)
-            real = result.isfinite() & exact.isfinite()
-            np.testing.assert_allclose(ours[real], exact[real], 1e-7, 1e-12, err_msg=name)
+            real = result.to(x.dtype).isfinite() & exact.to(x.dtype).isfinite()
+            yield name, ours[real], exact[real]
+
+
+@pytest.mark.parametrize("group", first(1, sorted(GROUPS, key=lambda x: x != "models")))
+def test_slopes(rng, group):
+    x = torch.tensor(np.concatenate([rng.uniform(-7, 7, 60), [0, 3, -3, 0.5]]))
+    for name, ours, exact in slopes(GROUPS[group], x, torch.tensor(rng.uniform(0.3, 2, 64))):
+        np.testing.assert_allclose(ours, exact, 1e-7, 1e-12, err_msg=name)
+
+
+@pytest.mark.parametrize("group", first(1, ["models", "activations", "growing", "inverses"]))
+def test_slopes_of_large_and_small_scores(rng, group):
+    sizes = np.concatenate([10 ** rng.uniform(-20, 12, 90), rng.uniform(5, 110, 38)])
+    x = torch.tensor(sizes * rng.choice([-1, 1], 128), dtype=torch.float32)
+    for name, ours, exact in slopes(GROUPS[group], x, torch.rand(128) + 0.5):
+        np.testing.assert_allclose(ours, exact, 2e-5, 1e-6, err_msg=name)
+
+
+def _random_score_mod(rng):
+    """Each step takes the score so far, and a bias of any type."""
+    xyz = torch.from_numpy(rng.standard_normal((70, 3)))
+    embedding = torch.nn.Embedding.from_pretrained(xyz.float())
+    ids, edges = torch.from_numpy(rng.integers(0, 256, 70, "u1")), torch.tensor([-9, 0, 4])
+    biases = [
+        lambda h, p, key: (xyz[p] - xyz[key]).norm(dim=-1),
+        lambda h, p, key: (embedding(p) * embedding(key)).sum(-1),
+        lambda h, p, key: torch.bucketize(p - key, edges),
+        lambda h, p, key: (ids[p] - ids[key]) / 128,
+        lambda h, p, key: torch.cos((p + 250_000) * 0.7 - key),
+        lambda h, p, key: xyz[key, h].half(),
+        lambda h, p, key: (xyz[p] > xyz[key]).any(-1),
+    ]
+    steps = [
+        lambda x, y: functional.gelu(x + y),
+        lambda x, y: functional.silu(x) * y,
+        lambda x, y: functional.logsigmoid(x * y),
+        lambda x, y: functional.leaky_relu(x, 0.2).add_(y),
+        lambda x, y: torch.atan(x * 3) + torch.erf(x * y),
+        lambda x, y: torch.stack([x, x * y + 1], -1).norm(dim=-1),
+        lambda x, y: torch.where(y > 0.5, x.sin(), (x * x + 1) ** -0.5),
+        lambda x, y: x.clone().mul_(y).clamp_(-1, 2) + x.detach() / 4,
+    ]
+    drawn = list(zip(rng.choice(steps, 3), rng.choice(biases, 3), strict=True))
+
+    def score_mod(score, b, h, p, key):
+        for step, bias in drawn:
+            score = step(score, bias(h, p, key))
+        return score
+
+    return score_mod
+
+
+@pytest.mark.parametrize(
+    ("target", "seed"),
+    first(1, [*((None, seed) for seed in range(12)), ("sm_80", 12), ("gfx942", 13)]),
+)
+def test_gradients_under_random_mods(target, seed):
+    rng = np.random.default_rng(seed)
+    check_gradients(
+        *qkv(rng, 40, 70, batch=(1,)),
+        score_mod=_random_score_mod(rng),
+        target=target and Emulated(GPUS[target]),
+    )

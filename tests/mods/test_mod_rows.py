@@ -26,6 +26,7 @@ with torch.random.fork_rng():
     NETWORK = nn.Sequential(
         nn.Linear(3, 4), nn.LayerNorm(4), nn.GELU(), nn.Dropout(), nn.Linear(4, 2, bias=False)
     ).eval()
+    NORM, BILINEAR = nn.RMSNorm(3), nn.Bilinear(3, 3, 2)
 
 
 def _moved(h, p, key):
@@ -73,6 +74,32 @@ IN_TORCH = {
     "bf16": lambda h, p, key: (HALF[p] * HALF[key]).sum() + HALF[key].mean(),
     "int8": lambda h, p, key: (CELLS[p] @ CELLS[key]) / 64 + (CELLS[p] - CELLS[key]).sum() / 99,
     "in place": _moved,
+    "gather": lambda h, p, key: (
+        EMBEDDING(key).gather(-1, h.unsqueeze(-1)).squeeze(-1)
+        + torch.gather(MANY_EDGES, 0, p) * key / 999
+        + torch.take_along_dim(XYZ[key].clone(), BLOCKS[0, h, p], -1).prod()
+        + XYZ.index_select(0, key.reshape(1))[0, 1]
+        + torch.embedding(XYZ, key)[[0, 2]].sum()
+    ),
+    "cuts": lambda h, p, key: (
+        torch.dot(B[key].chunk(3)[2], B[p].split([5, 6, 9])[1])
+        + B[key].split(8, -1)[2].narrow(0, -3, 2).select(-1, 1)
+    ),
+    "orders": lambda h, p, key: (
+        B[key].unflatten(-1, (2, 2, 5)).permute(2, 0, 1).mT.transpose(0, 1).flatten(-2)[1, 3]
+        + XYZ[key].roll(1, -1).repeat(2).flip(0) @ XYZ[p].repeat_interleave(2)
+        + XYZ[key][None].expand(2, -1).movedim(0, 1)[2, 1] * len(XYZ[p])
+    ),
+    "running": lambda h, p, key: (
+        XYZ[key].cumsum(-1)[h] + CELLS[key].cumprod(0)[1] / 9999 + XYZ[key].diff()[h]
+    ),
+    "spreads": lambda h, p, key: XYZ[key].var(False) + torch.std(XYZ[key], 0, False, True)[0],
+    "layers": lambda h, p, key: (
+        (BILINEAR(XYZ[p], NORM(XYZ[key])) * functional.one_hot(h, 2)).sum()
+        + functional.glu(B[key])[h]
+        + torch.linalg.cross(XYZ[p], XYZ[key])[h]
+    ),
+    "grid": lambda h, p, key: torch.stack(torch.unravel_index(key, (5, 8))).float().norm(),
 }
 IN_NUMPY = {
     "dot": lambda t, p, key: np.dot(t[p], t[key]) + t[p] @ t[key] + np.sum(t[key], axis=-1),
@@ -80,6 +107,26 @@ IN_NUMPY = {
     "any": lambda t, p, key: np.any(t[p] > t[key]) + np.count_nonzero(t[key] > 0) + t[key].mean(),
     "digitize": lambda t, p, key: np.digitize(key, [3, 9, 9, 30]) - np.digitize(p, [4, 2], True),
     "search": lambda t, p, key: np.searchsorted(MANY_EDGES.numpy(), p - key) / 4,
+    "typed": lambda t, p, key: (
+        np.sum((t[key] * 40).astype(int), -1, np.int8) / 99 + np.add(p, key, dtype="f2") / 7
+    ),
+    "orders": lambda t, p, key: (
+        np.outer(t[p], t[key]).transpose(0, 1)[0, 1]
+        + np.hstack([t[key], t[p]]).repeat(2)[3] * t[key].size
+        + np.split(np.cumsum(np.cross(t[p], t[key])), [1])[1][0]
+    ),
+    "take": lambda t, p, key: t.take(key * 9, mode="wrap") + np.take(t, key - 9, 0, mode="clip")[0],
+    "curves": lambda t, p, key: (
+        np.interp(key, [2, 9, 9, 30], [0, 1, -1, 2], right=3)
+        + np.interp(p - key, MANY_EDGES.numpy(), np.cos(MANY_EDGES.numpy()))
+        + np.polyval([0.001, -0.1, 1], key)
+    ),
+    "ufuncs": lambda t, p, key: (
+        np.maximum.reduce(t[key])
+        + np.bitwise_count((p - key) * 0x123456789AB) / 8
+        + np.choose(key % 2, [p, 2])
+        + np.log(t[key], where=t[key] > 0, out=np.zeros_like(t[key]))[0]
+    ),
     "isin": lambda t, p, key: np.isin(key, [1, 5]) * np.select([p < 2, p < 4], [1, 2], 3),
 }
 
@@ -101,6 +148,7 @@ def assert_adds(run, arrays, function, expected):
     np.testing.assert_allclose(as_numpy(found), exact, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_the_reference_in_torch(rng, name):
     arrays, function = [*map(as_torch, qkv(rng, QUERIES, KEYS))], IN_TORCH[name]
@@ -124,17 +172,57 @@ def test_the_reference_in_numpy(rng, name):
     assert_adds(attnc.reference, arrays, lambda h, p, key: function(table, p, key), expected)
 
 
-@pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
+def _through_a_part(table, p, key):
+    row = table[key]
+    x, pair = row[..., 0], row[..., :2]
+    pair *= 3
+    row += table[p]
+    return x + row.sum(-1)
+
+
+def _swapping_views(table, p, key):
+    row = table[key] * 2
+    row[..., 0], row[..., 1] = row[..., 1], row[..., 0]
+    return row[..., 0] - row[..., 1] / 2
+
+
+def _through_an_axis(table, p, key):
+    gap = p - key
+    column = gap[..., None]
+    column += key[..., None] * 2
+    return gap / 9
+
+
+def _where_it_holds(table, p, key):
+    bias, is_far = table[key, 0], key > p + 9
+    bias[key > 20] += 1
+    bias[is_far] = bias[is_far] * table[key[is_far], 1]
+    return bias
+
+
+@pytest.mark.parametrize("wrap", [as_torch, np.array], ids=["torch", "numpy"])
+@pytest.mark.parametrize(
+    "function", [_through_a_part, _swapping_views, _through_an_axis, _where_it_holds]
+)
+def test_a_change_in_place_reaches_every_view(rng, wrap, function):
+    array, arrays = wrap(XYZ.numpy()), [*map(wrap, qkv(rng, QUERIES, KEYS))]
+    expected, table = function(array, *map(wrap, np.indices((QUERIES, KEYS)))), attnc.table(array)
+    assert_adds(attnc.reference, arrays, lambda h, p, key: function(table, p, key), expected)
+
+
+@pytest.mark.parametrize("run", first(1, RUNS))
 def test_a_mask_from_lists_of_blocks(rng, run):
     q, k, v = map(as_torch, qkv(rng, QUERIES, KEYS))
     out = check(
-        q, k, v, run=run, mask_mod=lambda b, h, p, key: (BLOCKS[b, h, p] == key // 16).any()
+        q, k, v, run=RUNS[run], mask_mod=lambda b, h, p, key: (BLOCKS[b, h, p] == key // 16).any()
     )
     mask = (BLOCKS[..., None] == torch.arange(KEYS) // 16).any(-2)
     np.testing.assert_allclose(as_numpy(out), attnc.reference(q, k, v, mask=mask), atol=2e-6)
 
 
-@pytest.mark.parametrize("name", first(1, ["network", "embedding", "bucketize", "dot", "int8"]))
+@pytest.mark.parametrize(
+    "name", first(1, ["embedding", "network", "bucketize", "dot", "gather", "in place"])
+)
 def test_in_a_compiled_graph(rng, name):
     arrays, function = [*map(as_torch, qkv(rng, QUERIES, KEYS))], IN_TORCH[name]
     torch.compiler.reset()

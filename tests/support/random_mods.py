@@ -126,7 +126,10 @@ class Expressions:
                 values = step(*operands)
         except (TypeError, RuntimeError, OverflowError, ValueError):
             return None
-        if _name_of(values.dtype) not in TYPES[self._library] or values.shape != (COUNT,):
+        if (
+            _name_of(values.dtype) not in TYPES[self._library]
+            or values.shape != self._leaves["p"].shape
+        ):
             return None
         source, result = as_numpy(operands[0]), as_numpy(values)
         if "int" in name and source.dtype.kind not in "biu":  # C leaves the others open
@@ -170,6 +173,42 @@ class Expressions:
             if (places := np.flatnonzero(row < 0.5)).size:
                 wrong.add(f"{expression.text} is not {expression.values[places[0]]!r} at {places}")
         return sorted(wrong)
+
+
+class Masks(Expressions):
+    """Over both positions and sorted tables, so that whole tiles are hidden or shown."""
+
+    def __init__(self, rng, library, length):
+        super().__init__(rng, library)
+        self.first = int(self._pick((0, 100, 32_700, 2**24 - 99)))
+        self.arrays = {
+            name: self._wrap(np.sort(draw(rng, name, length)))
+            for name in ("int8", "uint8", "int32", "float32")
+        }
+        p, key = (self._wrap(x.ravel()) for x in np.indices((length, length)))
+        self._leaves = self._leaves_at(p + self.first, key, lambda x: x)
+
+    def _leaves_at(self, p, key, table):
+        row = p - self.first
+        leaves = {"p": p, "key": key, "row": row, "gap": row - key, "far": p - key, "sum": p + key}
+        for name, x in self.arrays.items():
+            leaves |= {f"{name}[row]": table(x)[row], f"{name}[key]": table(x)[key]}
+        return leaves
+
+    def mask(self):
+        """A comparison with one of an expression's own values. Its function is a mask_mod."""
+        table = (lambda x: x) if self._library is torch else attnc.table
+        while True:
+            text, function, values = self.expression(int(self._rng.integers(1, 4)))
+            name, bound = self._pick("lt le gt ge eq ne"), values[self._rng.integers(len(values))]
+            compare = getattr(operator, name)
+            if 0.05 < as_numpy(kept := compare(values, bound)).mean() < 0.95:
+                break
+
+        def mask_mod(b, h, p, key):
+            return compare(function(self._leaves_at(p, key, table)), bound)
+
+        return Expression(f"{name}({text}, {bound!r})", mask_mod, as_numpy(kept))
 
 
 def _is_tame(operands, result):

@@ -238,6 +238,20 @@ def torch_divide(a: Any, other: Any, *, rounding_mode: str | None = None) -> Sta
     return floordiv(a, other) if rounding_mode else divide(a, other)
 
 
+def _inverse(x: StandIn) -> StandIn:
+    return divide(constant(x.trace, 1.0), x)
+
+
+# torch rounds these powers step by step.
+_PLAIN_POWERS: dict[float, Function] = {
+    3: lambda x: mul(mul(x, x), x),
+    0.5: sqrt,
+    -0.5: lambda x: _inverse(sqrt(x)),
+    -1: _inverse,
+    -2: lambda x: _inverse(mul(x, x)),
+}
+
+
 def power(base: Any, exponent: Any) -> StandIn:
     if type(exponent) in (int, float) and exponent == 2:
         (x,) = operands(base)
@@ -246,6 +260,9 @@ def power(base: Any, exponent: Any) -> StandIn:
         return mul(x, x)
     result = common(values := operands(base, exponent), "count")
     dtype = result.dtype
+    is_plain = type(exponent) in (int, float) and exponent in _PLAIN_POWERS
+    if is_plain and dtype in _MARKS and values[0].trace.dialect.is_torch:
+        return _PLAIN_POWERS[exponent](converted(values[0], dtype))
     if dtype.is_float:
         values = [converted(x, dtype, stated=x.typed.dtype is F64) for x in values]
         return applied(f.power, values, result, rounds_once=True)
@@ -273,7 +290,7 @@ def masked_fill(x: Any, mask: Any, value: Any) -> StandIn:
 
 def type_named(dtype: Any) -> DType | None:
     """None for a device."""
-    if isinstance(dtype, Operand) or is_array(dtype):
+    if isinstance(dtype, Operand) or is_array(dtype) or hasattr(dtype, "is_sparse"):
         dtype = dtype.dtype
     if str(dtype).startswith(("cpu", "cuda", "meta")):
         return None
@@ -292,7 +309,8 @@ def cast_to(x: Any, dtype: DType, *, copy: bool = False) -> StandIn:
 
 def cast(x: Any, *wanted: Any, dtype: Any = None, copy: bool = False, **_placement: Any) -> StandIn:
     (value,) = operands(x, *[y for y in wanted if isinstance(y, Operand)])[:1]
-    for target in filter(None, map(type_named, wanted if dtype is None else [dtype])):
+    named = [y for y in wanted if type(y) is not bool] if dtype is None else [dtype]
+    for target in filter(None, map(type_named, named)):
         value = cast_to(value, target, copy=copy)
     return value
 
@@ -314,10 +332,10 @@ def assign(target: Any, value: Any) -> Any:
             "`x = x + y` for `x += y`, or convert x first"
         )
     terms = converted(value, dtype).terms
-    if x.shape and x.shape == value.shape:
-        x.terms[...] = terms  # its views change too
+    if not value.shape or np.broadcast_shapes(x.shape, value.shape) == x.shape:
+        x.write(terms)
     else:
-        x.terms = terms
+        x.terms = terms.copy()
     return target
 
 

@@ -5,6 +5,7 @@ A name that starts with "numpy.", "torch." or "method." has that meaning only th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,14 +14,14 @@ import numpy as np
 
 from attnc.calls.mods import elementwise as e
 from attnc.calls.mods import functions as f
+from attnc.calls.mods import moves, rows
 from attnc.calls.mods import real_functions as r
-from attnc.calls.mods import rows
 from attnc.calls.mods.elementwise import Function, elementwise, real
 from attnc.calls.mods.promotion import GRID, NUMBER, SCALAR, Type
 from attnc.calls.mods.stand_ins import Operand, StandIn, trace_of
-from attnc.calls.mods.tables import NUMBERS, Table, indexed, operand
+from attnc.calls.mods.tables import NUMBERS, indexed, listed, operand
 from attnc.calls.mods.traced import Traced, Untraceable
-from attnc.ir.dtypes import BOOL, BY_LONG_NAME, F32, F64, I64, DType
+from attnc.ir.dtypes import BOOL, BY_LONG_NAME, F32, F64, I64, U64, DType
 
 
 def _swapped(function: Function) -> Function:
@@ -145,6 +146,53 @@ def _nan_to_num(
     return e.masked_fill(result, e.eq(value, -math.inf), -largest if neginf is None else neginf)
 
 
+def _numpy_nan_to_num(x: Any, copy: bool = True, *args: Any, **named: Any) -> Any:
+    result = _nan_to_num(x, *args, **named)
+    return result if copy else e.assign(x, result)
+
+
+def _polyval(coefficients: Any, x: Any) -> StandIn:
+    x = operand(trace := trace_of(coefficients, x), x)
+    steps = listed(trace, coefficients)
+    return functools.reduce(lambda y, c: e.add(e.mul(y, x), c), steps, _like(0)(x))
+
+
+def _unravel_index(indices: Any, shape: Sequence[int]) -> tuple[StandIn, ...]:
+    strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
+    return tuple(_mod(e.floordiv(indices, x), n) for x, n in zip(strides, shape, strict=True))
+
+
+def _ufunc(
+    function: Function, kept: Any, /, *given: Any, dtype: Any = None, where: Any = True
+) -> StandIn:
+    """One of NumPy's, with its options. `kept` is its `out`."""
+    values = [operand(trace_of(*given, where, kept), x) for x in given]
+    result = function(*(values if dtype is None else [e.cast(x, dtype, copy=True) for x in values]))
+    if where is not True and kept is None:
+        raise Untraceable("`where=` leaves values undefined; give `out=` too")
+    return result if where is True else e.where(where, result, kept)
+
+
+def _bitwise_count(x: Any) -> StandIn:
+    bits = e.cast_to(e.absolute(e.cast_to(x, I64) if _dtype_of(x) is not U64 else x), U64)
+    for width, pattern in ((1, 0x55), (2, 0x33), (4, 0x0F)):
+        mask = int.from_bytes(bytes([pattern] * 8), "little")
+        bits = e.add(e.both(bits, mask), e.both(_shr(bits, width), mask))
+    return e.cast(_shr(e.mul(bits, 0x0101010101010101), 56), np.uint8)
+
+
+def _glu(x: Any, dim: int = -1) -> StandIn:
+    values, gates = moves.numpy_split(x, 2, dim)
+    return real(lambda a, b: f.mul(a, r.sigmoid(b)), 2)(values, gates)
+
+
+def _detach(x: Any) -> StandIn:
+    """Only a float has a derivative to lose."""
+    (value,) = e.operands(x)
+    flat = elementwise(lambda y: f.steered(y, y.trace.const(0.0)), 1)
+    return flat(value) if value.typed.dtype.is_float else value
+
+
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> StandIn:
     x, y = e.operands(a, b)
     gap = e.absolute(e.sub(x, y))
@@ -169,7 +217,7 @@ def _full_like(x: Any, fill_value: Any, dtype: Any = None, **_placement: Any) ->
 
 
 def _new(x: Any, size: Any, fill_value: Any, dtype: Any = None, **_placement: Any) -> StandIn:
-    like, fill = operand(trace := trace_of(x), x), rows.listed(trace, fill_value)
+    like, fill = operand(trace := trace_of(x), x), listed(trace, fill_value)
     fill = e.cast(fill, like if dtype is None else dtype, copy=True)
     return fill.like(fill.terms, Type(fill.typed.dtype, GRID if fill.shape else SCALAR))
 
@@ -183,23 +231,7 @@ def _new_of(number: int) -> Function:
 
 
 def _caster(long_name: str) -> Function:
-    return lambda x: e.cast_to(x, BY_LONG_NAME[long_name])
-
-
-def _squeeze(terms: Any, axis: int | None = None) -> Any:
-    is_idle = axis is not None and (not terms.shape or terms.shape[axis] != 1)
-    return terms if is_idle else terms.squeeze(axis)
-
-
-def _transpose(terms: Any, *dims: Any) -> Any:
-    return terms.swapaxes(*dims) if len(dims) == 2 else terms.transpose(*dims)
-
-
-def _take(array: Any, indices: Any, axis: int | None = None) -> Any:
-    if axis is None and array.ndim != 1:
-        array = array.reshape(-1)
-    table = array if isinstance(array, Operand) else Table(array)
-    return table[(*[slice(None)] * range(table.ndim)[axis or 0], indices)]
+    return lambda x, **_layout: e.cast_to(x, BY_LONG_NAME[long_name])
 
 
 def _broadcast(*given: Any) -> tuple[StandIn, ...]:
@@ -241,7 +273,7 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **{"__floor__": _floor, "__ceil__": _ceil, "__trunc__": _trunc, "__round__": _rounded},
     **{"__divmod__": _divmod, "__rdivmod__": lambda a, b: _divmod(b, a)},
     "__pos__": lambda x: x if trace_of(x).dialect.is_torch else e.clone(x),
-    "__setitem__": rows.set_part,
+    "__setitem__": moves.set_part,
 }
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": _with_alpha(e.add),
@@ -277,6 +309,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
         lambda x, y: f.where(f.ne(x, x), x, _heaviside(x, y)), 2, "real"
     ),
     "nan_to_num": _nan_to_num,
+    "numpy.nan_to_num": _numpy_nan_to_num,
+    "polyval": _polyval,
+    "unravel_index": _unravel_index,
     "floor": _floor,
     "ceil": _ceil,
     "trunc fix": _trunc,
@@ -302,6 +337,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "bitwise_or": e.either,
     "bitwise_xor": _differ,
     "bitwise_not invert": e.invert,
+    "bitwise_count": _bitwise_count,
     "bitwise_left_shift left_shift": _shl,
     "bitwise_right_shift right_shift": _shr,
     "logical_and": _logical(e.both),
@@ -311,6 +347,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "where": e.where,
     "method.where": lambda x, condition, other: e.where(condition, x, other),
     "numpy.select": _select,
+    "choose": lambda index, choices: listed(trace_of(index, choices), choices)[index],
     "masked_fill": e.masked_fill,
 }
 _REAL: dict[str, Callable[..., Any]] = {
@@ -338,6 +375,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "logsigmoid log_sigmoid": real(r.logsigmoid),
     "softplus": _softplus,
     "gelu": _gelu,
+    "glu": _glu,
     "dropout": _dropout,
     "leaky_relu": _with_settings(r.leaky_relu, negative_slope=0.01),
     "prelu": real(r.leaky_relu, 2),
@@ -365,49 +403,78 @@ _COPIES: dict[str, Callable[..., Any]] = {
     "new_ones": _new_of(1),
     "new_full": _new,
     "new_tensor": lambda x, data, **named: _new(x, (), data, **named),
-    "detach": elementwise(lambda x: f.steered(x, x.trace.const(0.0)), 1),
+    "detach": _detach,
+    "empty_like": _like(0),
+    "is_floating_point": lambda x: _dtype_of(x).is_float,
     "clone copy numpy.positive": e.clone,
     "method.copy fill": lambda x, value=None: e.clone(x) if value is None else _full_like(x, value),
     "zero": _like(0),
     "broadcast_tensors broadcast_arrays": _broadcast,
     "expand_as": lambda x, other: _broadcast(x, other)[0],
-    "positive contiguous cpu": _same,
+    "positive contiguous cpu real": _same,
+    "ufunc": _ufunc,
     "assign": e.assign,
 }
-_ROWS: dict[str, Callable[..., Any]] = {
+_MOVES: dict[str, Callable[..., Any]] = {
     "__getitem__": indexed,
-    "part": rows.part,
-    "take": _take,
-    "embedding": rows.embedding,
-    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
-    "dim": lambda x: x.ndim,
-    "squeeze": rows.rearranged(_squeeze),
-    "unsqueeze expand_dims": rows.rearranged(np.expand_dims),
-    "reshape view": rows.rearranged(np.ndarray.reshape),
-    "flatten ravel": rows.rearranged(lambda terms: terms.reshape(-1)),
-    "t transpose swapaxes": rows.rearranged(_transpose),
-    "flip": rows.rearranged(np.flip),
-    "unbind": lambda x, dim=0: tuple(rows.rearranged(np.moveaxis)(x, dim, 0)),
-    "stack": rows.stack,
-    "cat concat concatenate": rows.concatenate,
-    "sum": rows.total,
-    "prod": rows.product,
+    "part": moves.part,
+    "take": moves.take,
+    "index_select": moves.index_select,
+    "gather": moves.gather,
+    "take_along_dim take_along_axis": moves.take_along,
+    "shape": lambda x: x.shape,
+    "dim ndim": lambda x: x.ndim,
+    "numel": lambda x: math.prod(x.shape),
+    "squeeze": moves.squeeze,
+    "unsqueeze expand_dims": moves.rearranged(np.expand_dims),
+    "reshape view": moves.rearranged(np.ndarray.reshape),
+    "ravel": lambda x: moves.flatten(x),
+    "flatten": moves.by_library(moves.flatten, lambda x: e.clone(moves.flatten(x))),
+    "unflatten": moves.unflatten,
+    "expand broadcast_to": moves.expand,
+    "t permute": moves.permute,
+    "transpose": moves.by_library(moves.swap, moves.permute),
+    "swapaxes": moves.swap,
+    "movedim moveaxis": moves.rearranged(np.moveaxis),
+    "flip": moves.rearranged(lambda *args, **named: np.flip(*args, **named).copy()),
+    "numpy.flip": moves.rearranged(np.flip),
+    "roll": moves.rearranged(np.roll),
+    "tile": moves.tile,
+    "repeat": moves.by_library(moves.tile, moves.repeat),
+    "repeat_interleave": moves.repeat,
+    "select": moves.select,
+    "narrow": moves.narrow,
+    "unbind": moves.unbind,
+    "split": moves.split,
+    "numpy.split": moves.numpy_split,
+    "chunk": moves.chunk,
+    "stack": moves.stack,
+    "hstack": moves.hstack,
+    "cat concat concatenate": moves.concatenate,
+}
+_ROWS: dict[str, Callable[..., Any]] = {
+    "sum add.reduce": rows.total,
+    "prod multiply.reduce": rows.product,
+    "cumsum": rows.running(e.add),
+    "cumprod": rows.running(e.mul),
+    "diff": rows.diff,
     "mean": rows.mean,
     "var": rows.spread(root=False),
     "std": rows.spread(root=True),
-    "any": rows.any_of,
-    "all": rows.all_of,
+    "any logical_or.reduce": rows.any_of,
+    "all logical_and.reduce": rows.all_of,
     "count_nonzero": rows.count,
     "max": rows.extreme(e.maximum, rows.largest, rows.argmax),
     "min": rows.extreme(e.minimum, rows.smallest, rows.argmin),
-    "amax numpy.max": rows.largest,
-    "amin numpy.min": rows.smallest,
+    "amax numpy.max maximum.reduce": rows.largest,
+    "amin numpy.min minimum.reduce": rows.smallest,
     "argmax": rows.argmax,
     "argmin": rows.argmin,
     "logsumexp": rows.logsumexp,
     "softmax": rows.softmax,
     "log_softmax": rows.log_softmax,
     "layer_norm": rows.layer_norm,
+    "rms_norm": rows.rms_norm,
     "norm vector_norm": rows.norm,
     "linalg_norm numpy.norm": rows.linalg_norm,
     "dist": lambda a, b, p=2: rows.norm(e.sub(a, b), p),
@@ -419,7 +486,12 @@ _ROWS: dict[str, Callable[..., Any]] = {
     "vecdot": lambda a, b, dim=-1, axis=None: rows.total(e.mul(a, b), dim, axis=axis),
     "outer": lambda a, b: rows.einsum("i,j", a, b),
     "einsum": rows.einsum,
+    "cross": rows.cross,
     "linear": rows.linear,
+    "bilinear": rows.bilinear,
+    "embedding": rows.embedding,
+    "one_hot": rows.one_hot,
+    "interp": rows.interp,
     "isin": rows.isin,
     "bucketize": rows.bucketize,
     "searchsorted": rows.searchsorted,
@@ -427,7 +499,7 @@ _ROWS: dict[str, Callable[..., Any]] = {
 }
 
 Operand.functions.update(_SPECIAL)
-for _group in (_ARITHMETIC, _LOGIC, _REAL, _ACTIVATIONS, _COPIES, _ROWS):
+for _group in (_ARITHMETIC, _LOGIC, _REAL, _ACTIVATIONS, _COPIES, _MOVES, _ROWS):
     Operand.functions.update({name: x for names, x in _group.items() for name in names.split()})
 for _name, _function in _SPECIAL.items():
     setattr(Operand, _name, _function)

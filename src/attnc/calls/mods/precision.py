@@ -14,6 +14,7 @@ INNER = "~"  # before a type's name: a step within a function that rounds once, 
 FREE, CANCELS, DECIDES = range(3)  # what hangs on a term
 _STEPS = ("floor", "floordiv", "mod")
 _CHOICES = ("cast", "select", "min", "max", "neg", "abs")
+_SHRINKING = ("log", "log2", "sqrt", "tanh", "atan", "erf")
 
 
 def settled(formula: Formula, sums: DType, depth_first: bool) -> Formula:
@@ -88,6 +89,8 @@ def _least_needs(formula: Formula, marks: list[str], scored: list[bool], sums: D
             factors.append(term.kind == "float")
         elif term.name in _CHOICES and mark == "f64":
             factors.append(max(counts))
+        elif term.name in _SHRINKING and counts == [0]:  # it is no larger than an integer
+            factors.append(0)
         else:
             factors.append(sum(counts) if term.name in ("mul", "div", "rdiv") else 2)
         if sums is F64:

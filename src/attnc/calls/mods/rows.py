@@ -1,4 +1,4 @@
-"""What a mod may do with the rows of tables: reshape, reduce, multiply and search them.
+"""What a mod may do with the rows of tables: reduce, multiply and search them.
 
 A mod sees one score at a time, so dimensions are those of the row alone.
 """
@@ -6,6 +6,7 @@ A mod sees one score at a time, so dimensions are those of the row alone.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnc.calls.mods import elementwise as e
+from attnc.calls.mods import moves
 from attnc.calls.mods.promotion import Type
 from attnc.calls.mods.stand_ins import Operand, StandIn, trace_of
-from attnc.calls.mods.tables import Table, check_row, operand, spelled_out
+from attnc.calls.mods.tables import Table, listed, operand
 from attnc.calls.mods.traced import Trace, Untraceable
-from attnc.ir.dtypes import BOOL, F32, I64, DType
+from attnc.ir.dtypes import BOOL, F32, F64, I64, DType
 
 Reducer = Callable[[list[StandIn]], StandIn]
 _IN_TURN = 8  # NumPy adds this many one after another; a tree keeps longer chains short
@@ -27,74 +29,6 @@ _MOST_COMPARED = 16  # a longer search halves, at the price of a gather for each
 class Extreme(NamedTuple):
     values: StandIn
     indices: StandIn
-
-
-def rearranged(function: Callable[..., Any]) -> Callable[..., StandIn]:
-    """A function of NumPy's that only moves elements."""
-
-    def apply(x: Any, *args: Any, **named: Any) -> StandIn:
-        (value,) = e.operands(x)
-        named = {"axis" if name in ("dim", "dims") else name: y for name, y in named.items()}
-        return value.like(function(value.array, *args, **named))
-
-    return apply
-
-
-def joined(join: Callable[..., Any]) -> Callable[..., StandIn]:
-    def apply(tensors: Sequence[Any], dim: int = 0, axis: int | None = None) -> StandIn:
-        trace = trace_of(tensors)
-        values = [listed(trace, x) for x in tensors]
-        type, trace.has_rows = e.common(values), True
-        terms = [e.converted(x, type.dtype).array for x in values]
-        return values[0].like(join(terms, dim if axis is None else axis), Type(type.dtype))
-
-    return apply
-
-
-stack, concatenate = joined(np.stack), joined(np.concatenate)
-
-
-def listed(trace: Trace, value: Any) -> StandIn:
-    """Like `operand`, but a list is a row too."""
-    if isinstance(value, list | tuple | range):
-        check_row([len(value)])
-        return stack([listed(trace, x) for x in value])
-    return operand(trace, value)
-
-
-def part(x: StandIn, key: Any) -> StandIn:
-    """`x[key]`. A traced index wraps and is clamped, as in a table."""
-    indices = spelled_out(key, len(x.shape))
-    traced = [at for at, index in enumerate(indices) if isinstance(index, Operand)]
-    if not traced:
-        return x.like(x.array[(*indices, ...)])
-    at, index = traced[-1], operand(x.trace, indices[traced[-1]])
-    if not index.typed.dtype.is_integer or index.shape:
-        raise Untraceable("a row's index must be a single integer; use `where` to choose")
-    size = x.shape[len([y for y in indices[:at] if y is not None])]
-    index = e.converted(index, I64)
-    index = e.where(e.lt(index, 0), e.add(index, size), index)
-
-    def among(start: int, stop: int) -> StandIn:
-        if stop - start == 1:
-            return part(x, (*indices[:at], start, *indices[at + 1 :]))
-        middle = (start + stop) // 2
-        is_low = e.lt(index, e.constant(x.trace, middle))
-        return e.where(is_low, among(start, middle), among(middle, stop))
-
-    return among(0, size)
-
-
-def set_part(target: Operand, key: Any, value: Any) -> None:
-    x = target.written()
-    if isinstance(key, Operand) and operand(x.trace, key).typed.dtype is BOOL:
-        e.assign(x, e.masked_fill(x, key, value))
-        return
-    if any(isinstance(index, Operand) for index in spelled_out(key, len(x.shape))):
-        raise Untraceable("it assigns to a traced index; use `where`")
-    terms = x.array
-    terms[key] = e.converted(operand(x.trace, value), x.typed.dtype).terms
-    x.terms = x.like(terms).terms
 
 
 def folded(function: e.Function, values: Sequence[StandIn]) -> StandIn:
@@ -118,10 +52,12 @@ def _along(x: StandIn, dims: Any, keeps: bool, reducer: Reducer) -> StandIn:
 
 def reduction(reducer: Reducer) -> Callable[..., StandIn]:
     def apply(
-        x: Any, dim: Any = None, keepdim: bool = False, *,
+        x: Any, dim: Any = None, keepdim: Any = False, *,
         axis: Any = None, keepdims: bool = False, dtype: Any = None,
     ) -> StandIn:  # fmt: skip
         (value,) = e.operands(x)
+        if not isinstance(keepdim, int):  # NumPy has the type in its place
+            keepdim, dtype = False, keepdim
         value = value if dtype is None else e.cast(value, dtype, copy=True)
         result = _along(value, dim if axis is None else axis, keepdim or keepdims, reducer)
         return result if dtype is None else e.cast(result, dtype)
@@ -188,6 +124,31 @@ smallest = reduction(lambda values: folded(e.minimum, values))
 argmax, argmin = reduction(_position(e.maximum)), reduction(_position(e.minimum))
 
 
+def running(step: e.Function) -> Callable[..., StandIn]:
+    """`cumsum` or `cumprod`."""
+
+    def apply(x: Any, dim: int | None = None, dtype: Any = None, axis: Any = None) -> StandIn:
+        (value,) = e.operands(x if dtype is None else e.cast(x, dtype))
+        own = _summing(value) if dtype is None else value.typed.dtype
+        if (dim := dim if axis is None else axis) is None:
+            value, dim = moves.flatten(value), 0
+        # torch's running total is wider than the results.
+        wide = {F32: F64}.get(own, _working(own)) if value.trace.dialect.is_torch else own
+        parts = [e.converted(y, wide) for y in moves.unbind(value, dim)]
+        return e.converted(moves.stack(list(itertools.accumulate(parts, step)), dim), own)
+
+    return apply
+
+
+def diff(x: Any, n: int = 1, dim: int = -1, axis: int | None = None) -> StandIn:
+    (value,), dim = e.operands(x), dim if axis is None else axis
+    step = e.ne if value.typed.dtype is BOOL else e.sub
+    for _ in range(n):
+        pairs = itertools.pairwise(moves.unbind(value, dim))
+        value = moves.stack([step(b, a) for a, b in pairs], dim)
+    return value
+
+
 def extreme(pick: e.Function, value_of: e.Function, position_of: e.Function) -> Callable[..., Any]:
     """`max` or `min`: of two values, of a row, or in torch along a dimension."""
 
@@ -206,10 +167,11 @@ def spread(*, root: bool) -> Callable[..., StandIn]:
     """`var`, or with `root`, `std`."""
 
     def apply(x: Any, *args: Any, unbiased: bool = True, **named: Any) -> StandIn:
-        default = int(unbiased and trace_of(x).dialect.is_torch)
-        less = named.pop("correction", named.pop("ddof", default))
-        if len(args) > 1:
-            raise TypeError
+        is_torch = trace_of(x).dialect.is_torch
+        flags = [at for at, y in enumerate(args) if type(y) is bool]
+        if is_torch and flags:
+            unbiased, args = args[flags[0]], args[: flags[0]] + args[flags[0] + 1 :]
+        less = named.pop("correction", named.pop("ddof", int(unbiased and is_torch)))
 
         def variance(values: list[StandIn]) -> StandIn:
             centre = _mean(values)
@@ -265,6 +227,14 @@ def layer_norm(
     result = e.divide(centred, e.sqrt(e.add(mean(e.power(centred, 2), dims, True), eps)))
     result = result if weight is None else e.mul(result, weight)
     return e.converted(result if bias is None else e.add(result, bias), value.typed.dtype)
+
+
+def rms_norm(x: Any, shape: Sequence[int], weight: Any = None, eps: Any = None) -> StandIn:
+    (value,), dims = e.operands(x), tuple(range(-len(shape), 0))
+    wide = e.converted(value, _working(value.typed.dtype))
+    eps = float(np.finfo(wide.typed.dtype.numpy).eps) if eps is None else eps
+    result = e.divide(wide, e.sqrt(e.add(mean(e.power(wide, 2), dims, True), eps)))
+    return e.converted(result if weight is None else e.mul(result, weight), value.typed.dtype)
 
 
 def normalize(x: Any, p: float = 2, dim: int = -1, eps: float = 1e-12) -> StandIn:
@@ -325,9 +295,31 @@ def linear(x: Any, weight: Any, bias: Any = None) -> StandIn:
     return e.converted(result if bias is None else e.add(result, bias), dtype)
 
 
+def bilinear(a: Any, b: Any, weight: Any, bias: Any = None) -> StandIn:
+    result = einsum("i,oij,j->o", a, Table(weight).read(trace_of(a, b)), b)
+    return result if bias is None else e.add(result, bias)
+
+
+def cross(a: Any, b: Any, dim: int = -1, axis: int | None = None) -> StandIn:
+    x, y = (moves.unbind(z, dim := dim if axis is None else axis) for z in e.operands(a, b))
+    if not len(x) == len(y) == 3:
+        raise Untraceable("`cross` takes rows of 3 elements")
+    parts = [e.sub(e.mul(x[i - 2], y[i - 1]), e.mul(x[i - 1], y[i - 2])) for i in range(3)]
+    return moves.stack(parts, dim)
+
+
+def one_hot(x: Any, num_classes: int = -1) -> StandIn:
+    if num_classes < 0:
+        raise Untraceable("a mod sees one score at a time, so `one_hot` needs num_classes")
+    (value,) = e.operands(x)
+    return e.converted(e.eq(value[..., None], listed(value.trace, range(num_classes))), I64)
+
+
 def embedding(
     index: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, **_for_gradients: Any
 ) -> Any:
+    if not isinstance(index, Operand):  # `torch.embedding` has them the other way round
+        index, weight = weight, index
     if max_norm is not None:
         raise Untraceable("an embedding with max_norm rewrites its weight; normalise that before")
     return Table(weight)[index]
@@ -340,12 +332,18 @@ def isin(elements: Any, test_elements: Any, *, invert: bool = False, **_hints: A
     return e.invert(found) if invert else found
 
 
+def _indexable(trace: Trace, *arrays: Any) -> list[Any]:
+    return [
+        listed(trace, x) if isinstance(x, list | tuple | range) else moves.indexable(x)
+        for x in arrays
+    ]
+
+
 def searched(x: Any, edges: Any, *, right: bool, either_way: bool = False) -> StandIn:
     """How many of the sorted `edges` come before `x`. With `either_way` they may descend."""
     trace = trace_of(x, edges)
     x = operand(trace, x)
-    if not isinstance(edges, Operand):
-        edges = listed(trace, edges) if isinstance(edges, list | tuple | range) else Table(edges)
+    (edges,) = _indexable(trace, edges)
     if len(edges.shape) != 1:
         raise Untraceable(f"it searches an array of shape {edges.shape}; index one row of it")
     size, zero = edges.shape[0], e.constant(trace, 0)
@@ -383,6 +381,24 @@ def searchsorted(
     if sorter is not None or side not in (None, "left", "right"):
         raise Untraceable("`searchsorted` takes no sorter here, and 'left' or 'right' as its side")
     return bucketize(v, edges, right=right or side == "right", **named)
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> StandIn:
+    trace = trace_of(x, xp, fp)
+    value, places, heights = e.converted(operand(trace, x), F64), *_indexable(trace, xp, fp)
+
+    def at(index: Any) -> list[StandIn]:
+        return [e.converted(operand(trace, y[index]), F64) for y in (places, heights)]
+
+    last = e.sub(operand(trace, places.shape[0]), 1)
+    start = e.maximum(e.sub(searched(value, places, right=True), 1), 0)
+    (x0, y0), (x1, y1) = at(start), at(e.minimum(e.add(start, 1), last))
+    is_between = e.both(e.lt(x0, value), e.lt(value, x1))
+    slope = e.divide(e.sub(y1, y0), e.where(is_between, e.sub(x1, x0), 1.0))
+    result = e.where(is_between, e.add(e.mul(slope, e.sub(value, x0)), y0), y0)
+    result = result if left is None else e.where(e.lt(value, x0), left, result)
+    result = result if right is None else e.where(e.lt(x1, value), right, result)
+    return e.where(e.ne(value, value), value, result)
 
 
 def digitize(x: Any, bins: Any, right: bool = False) -> StandIn:

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
@@ -16,7 +18,8 @@ from attnc.calls.mods.promotion import Type
 from attnc.calls.mods.traced import Trace, Traced, Untraceable
 from attnc.runtime.arrays import numpy_arrays
 
-_OPERAND_NAMES = ("condition", "input", "other", "exponent")  # as torch has them, in order
+# As torch has them, in order.
+_OPERAND_NAMES = ("condition", "sorted_sequence", "input", "other", "tensor", "exponent")
 _ONLY_NUMPY_HAS = ("astype", "copy")
 # With one of NumPy's scalars on their left, Python's operators arrive as these.
 _OPERATORS = {
@@ -31,7 +34,7 @@ class Operand:
 
     __slots__ = ()
     functions: ClassVar[dict[str, Callable[..., Any]]] = {}
-    device = "cpu"
+    requires_grad = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,9 +61,33 @@ class Operand:
     def T(self) -> Any:
         return self.functions["t"](self)
 
+    @property
+    def mT(self) -> Any:
+        return self.functions["swapaxes"](self, -1, -2)
+
+    @property
+    def real(self) -> Operand:
+        return self
+
+    @property
+    def device(self) -> Any:
+        trace = self.known_trace()
+        is_torch = trace is not None and trace.dialect.name == "torch"
+        return sys.modules["torch"].device("cpu") if is_torch else "cpu"
+
+    @property
+    def size(self) -> Any:
+        return _Size(self.shape)
+
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError("a mod sees one score at a time, and that has no length")
+            raise TypeError(
+                "a mod sees one score at a time, and that is no sequence; to convert it, "
+                "use .to or .astype"
+            )
+        caller = sys._getframe(1)
+        if dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("BINARY_"):
+            raise TypeError  # or torch would take `tensor[row]` for `tensor[tuple(row)]`
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
@@ -87,6 +114,8 @@ class Operand:
         )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name == "take":
+            return functools.partial(self.functions[name], self)
         if name.startswith("_") or (trace := self.known_trace()) is None:
             raise AttributeError(
                 f"a table has no `{name}`; index it with a traced value first, or apply that to "
@@ -104,7 +133,12 @@ class Operand:
             trace_of(*args).dialect.show("numpy")
         if "out" in kwargs:
             (kwargs["out"],) = kwargs["out"]
-        return _called(name, _function(name, "numpy"), args, kwargs)
+        function = _function(name, "numpy")
+        if method == "reduce":
+            kwargs.setdefault("axis", 0)
+        elif kwargs.keys() & {"dtype", "where"}:
+            function = functools.partial(self.functions["ufunc"], function, kwargs.get("out"))
+        return _called(name, function, args, kwargs)
 
     def __array_function__(
         self, function: Callable[..., Any], _: object, args: Any, kwargs: Mapping[str, Any]
@@ -130,10 +164,25 @@ class Operand:
         return _called(name, known, args, named)
 
 
+class _Size(int):
+    """NumPy's attribute and torch's method."""
+
+    _shape: tuple[int, ...]
+
+    def __new__(cls, shape: tuple[int, ...]) -> _Size:
+        size = super().__new__(cls, math.prod([n for n in shape if type(n) is int]))
+        size._shape = shape
+        return size
+
+    def __call__(self, dim: int | None = None) -> Any:
+        return self._shape if dim is None else self._shape[dim]
+
+
 class StandIn(Operand):
     """A score, a position, or something computed from them. For a row, `terms` is an array."""
 
-    __slots__ = ("terms", "trace", "typed")
+    __slots__ = ("_cell", "terms", "trace", "typed")
+    _cell: Any  # once a single term has views, or is one: the array that holds it
 
     def __init__(self, trace: Trace, terms: Any, type: Type) -> None:
         self.trace = trace
@@ -173,13 +222,29 @@ class StandIn(Operand):
 
     @property
     def array(self) -> Any:
-        """The terms, as an array even if there is one."""
-        return np.array(self.terms, object) if type(self.terms) is Traced else self.terms
+        """The terms, as an array even if there is one. Its views are views of this value."""
+        if type(self.terms) is not Traced:
+            return self.terms
+        return self._cell if hasattr(self, "_cell") else self._held_in(np.array(self.terms, object))
+
+    def _held_in(self, cell: Any) -> Any:
+        self._cell = cell
+        self.trace.aliases.singles.append(self)
+        return cell
 
     def like(self, terms: Any, type: Type | None = None) -> StandIn:
+        result = StandIn(self.trace, terms, type or self.typed)
         if isinstance(terms, np.ndarray) and not terms.shape:
-            terms = terms[()]
-        return StandIn(self.trace, terms, type or self.typed)
+            result.terms = result._held_in(terms)[()]
+        return result
+
+    def write(self, terms: Any, key: Any = ...) -> None:
+        """Change this value in place, and so all of its views."""
+        self.array[key] = terms
+        self.trace.aliases.has_written = True
+        for single in self.trace.aliases.singles:
+            if type(single.terms) is Traced:
+                single.terms = single._cell[()]
 
 
 def spelled(trace: Trace, type: Type) -> Any:

@@ -29,7 +29,7 @@ class Table(Operand):
     def __init__(self, array: Any, chosen: tuple[Any, ...] | None = None) -> None:
         self.array = array
         self._chosen = chosen  # for each dimension: its index, or the range that is still open
-        self._changed: StandIn | None = None  # a row that an operation in place has changed
+        self._row: StandIn | None = None  # once it is read, for operations in place to change
 
     __hash__ = object.__hash__
 
@@ -46,6 +46,10 @@ class Table(Operand):
     def _whole(self) -> tuple[int, ...]:
         shape = getattr(self.array, "shape", None)
         return tuple(view_of(_CAPTURED, self.array).shape if shape is None else shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._chosen is None
 
     @property
     def chosen(self) -> tuple[Any, ...]:
@@ -75,17 +79,22 @@ class Table(Operand):
         return super().__iter__()
 
     def written(self) -> StandIn:
-        self._changed = self.read(trace_of(self))
-        return self._changed
+        return self.read(trace_of(self))
 
     def __getitem__(self, key: Any) -> Any:
-        if self._changed is not None:
-            return self._changed[key]
+        if self._row is not None:
+            return self._row[key]
         if self._chosen is None and (found := _element_of(self.array, key)) is not None:
             return found
+        if (trace := self.known_trace()) and not _is_traced(*key if type(key) is tuple else [key]):
+            trace.aliases.has_parts = True
+            if trace.aliases.reads_rows and self.size <= LONGEST_ROW:
+                return self.written()[key]
         chosen = list(self.chosen)
         dims = [dim for dim, x in enumerate(chosen) if type(x) is range]
         indices = spelled_out(key, len(dims))
+        if trace := trace or next((x.trace for x in indices if type(x) is StandIn), None):
+            indices = [listed(trace, x) if type(x) is list else x for x in indices]
         for dim, index in zip(dims, [x for x in indices if x is not None], strict=False):
             chosen[dim] = self._within(dim, chosen[dim], index)
         table = Table(self.array, tuple(chosen))
@@ -135,8 +144,11 @@ class Table(Operand):
         ]
 
     def read(self, trace: Trace) -> StandIn:
-        if self._changed is not None:
-            return self._changed
+        row = self._looked_up(trace) if self._row is None else self._row.read(trace)
+        self._row = row if self.known_trace() else None
+        return row
+
+    def _looked_up(self, trace: Trace) -> StandIn:
         view, shape = trace.view(self.array), tuple(map(int, self.shape))  # rows are unrolled
         _show_library(trace, self.array)
         chosen = [x if type(x) is range else operand(trace, x) for x in self.chosen]
@@ -231,6 +243,15 @@ def operand(trace: Trace, value: Any) -> StandIn:
         if isinstance(value, kind):
             return _number(trace, kind(value), known)
     raise Untraceable(f"it uses a {type(value).__name__} where a number is needed")
+
+
+def listed(trace: Trace, value: Any) -> StandIn:
+    """Like `operand`, but a list is a row too."""
+    if isinstance(value, list | tuple | range):
+        check_row([len(value)])
+        row: StandIn = Operand.functions["stack"]([listed(trace, x) for x in value])
+        return row
+    return operand(trace, value)
 
 
 def _number(trace: Trace, number: Any, known: Type) -> StandIn:

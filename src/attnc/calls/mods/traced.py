@@ -32,6 +32,18 @@ def kind_of(dtype: DType) -> Kind:
     return "int" if dtype.kind == "uint" else dtype.kind
 
 
+class Aliases:
+    """What one run of a mod must know for a change in place to reach every view."""
+
+    __slots__ = ("has_parts", "has_selected", "has_written", "reads_rows", "singles")
+
+    def __init__(self, *, reads_rows: bool = False) -> None:
+        self.reads_rows = reads_rows  # a part of a table's row is a view, not a look-up of its own
+        self.has_parts = self.has_written = False
+        self.has_selected = False  # `x[condition]` was read, and none has been assigned since
+        self.singles: list[Any] = []  # stand-ins of one term, which an array holds too
+
+
 class Trace:
     """The terms recorded so far, and the numbers and arrays that they refer to."""
 
@@ -46,6 +58,7 @@ class Trace:
         self.idle = idle  # there are no queries, so the mod's values will not be used
         self.dialect = Dialect("numpy")  # of the mod that is running
         self.has_rows = False
+        self.aliases = Aliases()
         self._depths: list[int] = []
 
     def view(self, array: Any) -> View:

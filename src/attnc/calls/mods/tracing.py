@@ -13,7 +13,7 @@ from attnc.calls.mods.elementwise import converted
 from attnc.calls.mods.promotion import Dialect, Type
 from attnc.calls.mods.stand_ins import StandIn
 from attnc.calls.mods.tables import Table, operand
-from attnc.calls.mods.traced import Trace, Traced, Untraceable
+from attnc.calls.mods.traced import Aliases, Trace, Traced, Untraceable
 from attnc.errors import Error, InputError
 from attnc.ir.dtypes import BOOL, F32, F64, I64, DType
 from attnc.op.formula import Formula
@@ -95,21 +95,24 @@ def _trace_mod(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
     trace.dialect = Dialect("torch" if type(trace.library).__name__ == "Torch" else "numpy")
     numbers, tables = len(trace.numbers), len(trace.tables)
     try:
-        formula = _run(trace, name, mod)
+        formula, failed = _run(trace, name, mod), False
     except Error:
+        failed = True
         if trace.dialect.meant == trace.dialect.name:
             raise
-    if (meant := trace.dialect.meant) == trace.dialect.name:
+    reads_rows = trace.aliases.has_parts and trace.aliases.has_written
+    if (meant := trace.dialect.meant) == trace.dialect.name and not reads_rows:
         return formula
-    # It showed its library only after a type had been chosen by the rules of the other.
+    # It showed its library only after a type had been chosen by the rules of the other, or it
+    # may have changed a row of which it holds a part.
     trace.dialect = Dialect(meant, is_final=True)
     trace.numbers = dict(list(trace.numbers.items())[:numbers])
     del trace.tables[tables:]
-    return _run(trace, name, mod)
+    return _run(trace, name, mod, reads_rows=trace.aliases.has_written or failed)
 
 
-def _run(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
-    sums, trace.has_rows = trace.float_type, False
+def _run(trace: Trace, name: str, mod: Callable[..., Any], *, reads_rows: bool = False) -> Formula:
+    sums, trace.has_rows, trace.aliases = trace.float_type, False, Aliases(reads_rows=reads_rows)
     score = [StandIn(trace, trace.add("score", "float"), Type(sums))] if name == "score_mod" else []
     places = [
         StandIn(trace, trace.add("coordinate", "int", (), x), _POSITION) for x in _COORDINATES
@@ -118,6 +121,8 @@ def _run(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
         returned = mod(*score, *places)
         if returned is None:
             raise Untraceable("it returns nothing; add a return statement")
+        if trace.aliases.has_selected:
+            raise Untraceable("it reads `x[condition]` but assigns it to none; use `where`")
         result = operand(trace, returned)
         if result.shape:
             result = _only_element(result)
@@ -129,6 +134,8 @@ def _run(trace: Trace, name: str, mod: Callable[..., Any]) -> Formula:
         result = converted(result, sums) if kind == "int" else result
     except Exception as error:
         raise _located(name, mod, error) from error
+    finally:
+        trace.aliases.singles.clear()  # they refer to the trace, which refers to arrays
     return trace.settled(result.terms)
 
 
