@@ -28,7 +28,7 @@ def run(flags):
     schedule = attnc.Schedule(**{name: int(value) for name, value in fields})
     shape = (flags.heads, flags.length, flags.head_dim)
     q, k, v = np.random.default_rng(0).standard_normal((3, *shape), "f4")
-    adapter, expected = chosen_adapter(), attnc.reference(q, k, v)
+    adapter, expected = chosen_adapter("vulkan"), attnc.reference(q, k, v)
     kernel = attnc.compile(attnc.describe(q, k, v), target="vulkan", schedule=schedule)
     run_naive, result = naive(adapter, q, k, v)
     np.testing.assert_allclose(result, expected, atol=1e-4, err_msg="the naive shader is wrong")

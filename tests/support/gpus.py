@@ -18,7 +18,8 @@ ALL = GPUS | {
     )
 }
 # The others differ from one of these only in their shared memory, and gfx90a in its denormals.
-DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90")]
+# wgpu's code is vulkan's.
+DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90", "wgpu")]
 
 
 class Lowered:

@@ -19,7 +19,7 @@ SMALL = attnc.Schedule(query_tile=16, key_tile=16)
 @cache
 def adapter(**limits):
     try:
-        return replace(chosen_adapter(), **limits)
+        return replace(chosen_adapter("vulkan"), **limits)
     except DeviceError as error:
         if os.environ.get("CI"):
             raise
@@ -29,7 +29,7 @@ def adapter(**limits):
 def use(monkeypatch, **limits):
     """Until the test ends, `target="vulkan"` means an adapter with these limits."""
     chosen = adapter(**limits)
-    monkeypatch.setattr("attnc.runtime.devices.vulkan.adapter.chosen_adapter", lambda: chosen)
+    monkeypatch.setattr("attnc.runtime.devices.vulkan.adapter.chosen_adapter", lambda _: chosen)
     forget_calls()
     return chosen
 

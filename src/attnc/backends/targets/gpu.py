@@ -183,5 +183,6 @@ GPUS = {
         _HOPPER,
         replace(_HOPPER, name="sm_90a", squad_matrix=WGMMA),
         _WEBGPU,
+        replace(_WEBGPU, name="wgpu"),  # the same code, for Metal and DirectX 12 adapters too
     )
 }

@@ -1,4 +1,4 @@
-"""A Vulkan adapter as a device: fit jobs to its limits, and run them."""
+"""An adapter as a device: fit jobs to its limits, and run them."""
 
 from __future__ import annotations
 
@@ -37,23 +37,24 @@ _trusted_keys: WeakKeyDictionary[Artifact, int] = WeakKeyDictionary()
 def fitted(target: Gpu) -> Gpu:
     """The adapter's. With none, code can still be compiled for what every adapter offers."""
     try:
-        adapters.adapters()
+        adapters.adapters(target.name)
     except DeviceError:
         return target
-    return adapters.chosen_adapter().target
+    return adapters.chosen_adapter(target.name).target(target.name)
 
 
 class Vulkan(Remote):
     """What a kernel needs of the adapter is read from its code, when that is first run."""
 
     def __init__(self, target: Gpu, place: Place | None) -> None:
-        self.name = adapters.chosen_adapter().name
+        self._target = target.name
+        self.name = adapters.chosen_adapter(target.name).name
 
     def can_take(self, view: View) -> bool:
         return True  # arrays are packed as they are cut to the adapter's limits
 
     def stage(self, jobs: Sequence[Job], tensors: Mapping[str, View]) -> Staged:
-        return _Launch(adapters.chosen_adapter(), jobs, tensors)
+        return _Launch(adapters.chosen_adapter(self._target), jobs, tensors)
 
 
 device_for = Vulkan

@@ -14,6 +14,7 @@ _BACK_ENDS = {
     **dict.fromkeys(["vmvx", "vmvx-inline"], "scalar"),
     **dict.fromkeys(["rocm", "hip", "amdgpu"], "gfx942"),
     **dict.fromkeys(["vulkan-spirv", "vulkan"], "vulkan"),
+    **dict.fromkeys(["metal-spirv", "metal", "webgpu-spirv", "webgpu"], "wgpu"),
     "cuda": "sm_80",
 }
 # Of several flags that name a target, the most exact wins.
@@ -43,7 +44,7 @@ _IGNORED = (
     *("--split-input-file", "--verify", "--trace_execution", "--parameter", "--batch_"),
     *("--dump-compilation-phases-to", "--debug", "--module_mode", "-O"),
     *("--executable_", "--time_unit", "--enable_output_processing", "--instrument_file"),
-    *("--emit-mlir-bytecode", "--amdgpu_"),
+    *("--emit-mlir-bytecode", "--amdgpu_", "--metal_"),
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import cast
 
@@ -12,10 +13,11 @@ from attnc.calls import devices
 from attnc.errors import DeviceError
 from attnc.ir.dtypes import F32
 from attnc.runtime.devices import cards
-from attnc.runtime.devices.vulkan.adapter import adapters
-from attnc.tools.cli.terminal import show, show_table
+from attnc.runtime.devices.vulkan.adapter import APIS, Adapter, adapters
+from attnc.tools.cli.terminal import show, show_table, tell
 
 _VENDORS = {"amd": "AMD", "nvidia": "NVIDIA", "vulkan": "Vulkan"}
+_PROCESSORS = {"wgpu": "Vulkan, Metal or DirectX 12"}
 
 
 def show_targets() -> None:
@@ -25,11 +27,18 @@ def show_targets() -> None:
         processor = cpu.architecture + f" {cpu.model}" * (cpu.model != name)
         rows.append(_row(name, cpu, processor, cpu.lanes(F32)))
     for name in GPUS:
-        gpu = cast(Gpu, devices.resolve(name))
-        rows.append(_row(name, gpu, _VENDORS[gpu.vendor], gpu.lanes))
+        try:
+            gpu = cast(Gpu, devices.resolve(name))
+        except DeviceError as error:  # an adapter that was asked for may suit only another target
+            gpu = GPUS[name]
+            tell(f"note: For {name}, {error}")
+        rows.append(_row(name, gpu, _PROCESSORS.get(name, _VENDORS[gpu.vendor]), gpu.lanes))
     show_table(rows, ["target", "processor", "f32 lanes", "memory limit", "runs here"], [2, 3])
     show("GPUs of this machine", "bold")
-    show_table([label, text] for vendor, label in _VENDORS.items() for text in _found(vendor))
+    found = [[label, text] for vendor, label in _VENDORS.items() for text in _found(vendor)]
+    with contextlib.suppress(DeviceError):  # Vulkan's line says what is missing
+        found += [[APIS[x.api], _facts(x)] for x in adapters("wgpu") if x.api != "Vulkan"]
+    show_table(found)
 
 
 def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
@@ -46,7 +55,7 @@ def _row(name: str, target: Target, processor: str, lanes: int) -> list[object]:
 def _found(vendor: str) -> Iterator[str]:
     """A line for each device, or one that says what is missing."""
     try:
-        yield from _cards(vendor) if vendor in cards.DRIVERS else _adapters()
+        yield from _cards(vendor) if vendor in cards.DRIVERS else map(_facts, adapters(vendor))
     except DeviceError as error:
         yield f"none. {error}"
 
@@ -57,12 +66,11 @@ def _cards(vendor: str) -> Iterator[str]:
         yield f"{card}: {f'runs {target.name}' if target else 'no target suits it'}"
 
 
-def _adapters() -> Iterator[str]:
-    for adapter in adapters():
-        features = {"f16": adapter.has_f16, "subgroups": adapter.has_subgroups}
-        facts = [
-            adapter.kind,
-            f"{adapter.shared_bytes:,} shared bytes",
-            *(name if is_there else f"no {name}" for name, is_there in features.items()),
-        ]
-        yield f"{adapter.name}: {', '.join(facts)}"
+def _facts(adapter: Adapter) -> str:
+    features = {"f16": adapter.has_f16, "subgroups": adapter.has_subgroups}
+    facts = [
+        adapter.kind,
+        f"{adapter.shared_bytes:,} shared bytes",
+        *(name if is_there else f"no {name}" for name, is_there in features.items()),
+    ]
+    return f"{adapter.name}: {', '.join(facts)}"

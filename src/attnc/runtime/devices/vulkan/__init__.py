@@ -1,1 +1,1 @@
-"""Run kernels on a Vulkan adapter, through wgpu."""
+"""Run kernels on a Vulkan, Metal or DirectX 12 adapter, through wgpu."""
