@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import TYPES, normal, pack, paginate, qkv, transposed
-from support.gpus import ALL, DISTINCT, Lowered
+from support.gpus import ALL, CONSUMER, DISTINCT, Lowered
 from support.marks import first, thorough
 from support.random_calls import pick, random_calls
 from support.random_masks import check_random_mask
@@ -26,7 +26,10 @@ FAMILIES = ["gfx942", "gfx1100", "sm_80", "vulkan"]
 AND_HOPPER = first(len(FAMILIES), [*FAMILIES, "sm_90a"])
 
 
-@pytest.mark.parametrize(("target", "dtype"), first(7, zip(ALL, itertools.cycle(["f16", "bf16"]))))
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    first(7, zip(sorted(ALL, key=CONSUMER.__contains__), itertools.cycle(["f16", "bf16"]))),
+)
 def test_ragged_sizes_with_every_option(rng, target, dtype):
     q, k, v = qkv(rng, 37, 150, group=2, d=40, dv=72, dtype=dtype)
     options = EVERYTHING | {"q_offset": "end", "kv_lengths": [150, 61], "return_lse": True}

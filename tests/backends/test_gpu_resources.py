@@ -6,11 +6,10 @@ import re
 import numpy as np
 import pytest
 from support.arrays import TYPES
-from support.gpus import ALL, Lowered
+from support.gpus import ALL, Lowered, assert_fits
 from support.marks import first
 
 import attnc
-from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.targets.gpu import GPUS
 
 MATRIX_INSTRUCTIONS = {"gfx1100": "v_wmma_", "gfx942": "v_mfma_", "sm_80": "mma.sync"}
@@ -22,25 +21,11 @@ def operands(d, dtype="f16", queries=4096):
     return [np.broadcast_to(row, (2, length, d)) for length in (queries, 4096, 4096)]
 
 
-def assert_fits(lowered, limit, *, may_spill=False):
-    lowering = lowered.lowering
-    target = lowering.target
-    assert 0 < lowering.arena_bytes <= limit
-    if target.vendor == "amd":
-        kernels = hsaco.metadata(lowering.code)["amdhsa.kernels"]
-        assert max(x[".group_segment_fixed_size"] for x in kernels) == lowering.arena_bytes
-        in_memory = [x[".vgpr_spill_count"] + x[".private_segment_fixed_size"] for x in kernels]
-        assert may_spill or not any(in_memory)
-    elif target.vendor == "nvidia":
-        reports = ptxas.usage(lowering.code, target.name)
-        assert may_spill or all(x.spills == 0 for x in reports)
-
-
 @pytest.mark.parametrize("target", MATRIX_INSTRUCTIONS)
 @pytest.mark.parametrize("d", [64, 512])
 def test_the_attention_of_sdxl(target, d):
     lowered = Lowered(target, *operands(d))
-    assert_fits(lowered, GPUS[target].memory_limit_bytes)
+    assert_fits(lowered.lowering, GPUS[target].memory_limit_bytes)
     assert lowered.tiling.value_tile == d  # so each score is computed once
     assert MATRIX_INSTRUCTIONS[target] in lowered.lowering.text("assembly")
 
@@ -57,13 +42,13 @@ def cases():
 @pytest.mark.parametrize(("target", "d", "dtype", "queries"), list(cases()))
 def test_at_the_limit_of_the_chip_nothing_spills(target, d, dtype, queries):
     lowered = Lowered(target, *operands(d, dtype, queries))
-    assert_fits(lowered, GPUS[target].memory_limit_bytes)
+    assert_fits(lowered.lowering, GPUS[target].memory_limit_bytes)
     assert -(-d // lowered.tiling.value_tile) <= -(-d // 128)
 
 
 @pytest.mark.parametrize(("target", "d"), first(4, zip(GPUS, itertools.cycle(HEAD_SIZES[6:]))))
 def test_a_small_limit(target, d):
-    assert_fits(Lowered(target, *operands(d), memory_limit=16_384), 16_384, may_spill=True)
+    assert_fits(Lowered(target, *operands(d), memory_limit=16_384).lowering, 16_384, may_spill=True)
 
 
 def test_a_forced_schedule_that_cannot_fit_gets_the_nearest_that_does():

@@ -10,6 +10,7 @@ import pytest
 from support import stand_in
 from support.accuracy import assert_accurate, check
 from support.arrays import PLACEMENTS, pack, qkv, spaced, transposed
+from support.gpus import CONSUMER
 from support.paths import STORED
 from support.stand_in.driver import FREE_BYTES
 
@@ -92,7 +93,7 @@ def test_more_than_48_kib_of_shared_memory_is_asked_for(rng, install):
         ("sm_90", "sm_90", 232_448),
         ("sm_100", "sm_90", 232_448),
         ("sm_120", "sm_90", 101_376),
-        ("gfx1100", "gfx1100", 65_536),
+        *((name, name, 65_536) for name in ("gfx1100", *CONSUMER)),
     ],
 )
 def test_a_card_gets_the_nearest_target_within_its_own_memory(install, card, name, limit):

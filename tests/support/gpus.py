@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from attnc.backends.gpu.emit import hsaco, ptxas
 from attnc.backends.targets.gpu import GPUS
 from attnc.calls.plan import scalars_of
 from attnc.calls.prepare import by_regime
@@ -17,9 +18,23 @@ ALL = GPUS | {
         GPUS["vulkan"], lanes=8, converts_f16=True, memory_limit_bytes=32_768
     )
 }
-# The others differ from one of these only in their shared memory, and gfx90a in its denormals.
+CONSUMER = ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200")
+# The others differ from one of these only in their sizes, and gfx90a in its denormals.
 # wgpu's code is vulkan's.
-DISTINCT = [name for name in ALL if name not in ("gfx90a", "sm_86", "sm_89", "sm_90", "wgpu")]
+DISTINCT = [x for x in ALL if x not in ("gfx90a", *CONSUMER, "sm_86", "sm_89", "sm_90", "wgpu")]
+
+
+def assert_fits(lowering, limit, *, may_spill=False):
+    target = lowering.target
+    assert 0 < lowering.arena_bytes <= limit
+    if target.vendor == "amd":
+        kernels = hsaco.metadata(lowering.code)["amdhsa.kernels"]
+        assert max(x[".group_segment_fixed_size"] for x in kernels) == lowering.arena_bytes
+        in_memory = [x[".vgpr_spill_count"] + x[".private_segment_fixed_size"] for x in kernels]
+        assert may_spill or not any(in_memory)
+    elif target.vendor == "nvidia":
+        reports = ptxas.usage(lowering.code, target.name)
+        assert may_spill or all(x.spills == 0 for x in reports)
 
 
 class Lowered:

@@ -285,6 +285,8 @@ def test_targets(cli):
         ("run plain.mlir --emulate", "GPU"),
         ("run plain.mlir --target z80", "no target"),
         ("run plain.mlir --iree-hal-target-device=hip --iree-hip-target=gfx1100", "gfx1100"),
+        ("run plain.mlir --iree-rocm-target=gfx1151", "Code for gfx1151"),
+        ("run plain.mlir --iree-hip-target=RX7800XT", "Code for gfx1101"),
         ("run plain.mlir --no-such-flag", "No such option"),
         ("run --module=model.vmfb", ".vmfb"),
         ("compile plain.mlir -o model.vmfb", "no .vmfb"),

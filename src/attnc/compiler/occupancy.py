@@ -7,13 +7,12 @@ from attnc.backends.targets.gpu import Gpu
 from attnc.ir.counts import round_up
 
 _REGISTER_FILES = 4  # of one unit; a subgroup's registers all lie in one
-_REGISTER_STEP = 8  # in which a thread is given them
 
 
 def resident(target: Gpu, threads: int, shared_bytes: int, registers: int) -> int:
     size = target.size
     assert size is not None
-    subgroup_registers = round_up(max(registers, 1), _REGISTER_STEP) * target.lanes
+    subgroup_registers = round_up(max(registers, 1), target.register_step) * target.lanes
     subgroups = target.workgroup_registers // _REGISTER_FILES // subgroup_registers
     return min(
         subgroups * _REGISTER_FILES * target.lanes // threads,

@@ -46,6 +46,7 @@ class Gpu:
     registers: int  # of 4 bytes, the most for one thread
     workgroup_registers: int  # the most for all threads of a workgroup together
     matrices: tuple[Mma, ...] = ()
+    register_step: int = 8  # a thread is given a multiple of so many
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
     converts_bf16: bool = False  # whether one instruction rounds an f32 to it
@@ -133,7 +134,8 @@ MMA_TURING = Mma(
 WGMMA = Matrix("wgmma_m64k16", 64, 8, 16, (F16, BF16))  # each subgroup's part lies as in MMA_SYNC
 
 _CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, (MFMA,), wide_read_lanes=(1, 2, 20))
-_RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, (WMMA_11,))
+_RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, (WMMA_11,), register_step=24)
+_SMALL_RDNA = replace(_RDNA, workgroup_registers=131_072, register_step=16)
 _AMPERE = replace(
     Gpu("sm_80", "nvidia", 32, 166_912, 255, 65_536, (MMA_SYNC,), converts_bf16=True),
     copies_async=True,
@@ -175,6 +177,12 @@ GPUS = {
             size=gpu_sizes.MI355X,
         ),
         replace(_RDNA, size=gpu_sizes.RX_7900_XTX),
+        replace(_RDNA, name="gfx1101", size=gpu_sizes.RX_7800_XT),
+        replace(_SMALL_RDNA, name="gfx1102", size=gpu_sizes.RX_7600),
+        replace(_SMALL_RDNA, name="gfx1103", size=gpu_sizes.RADEON_780M),
+        replace(_SMALL_RDNA, name="gfx1150", size=gpu_sizes.RADEON_890M),
+        replace(_RDNA, name="gfx1151", size=gpu_sizes.RADEON_8060S),
+        replace(_RDNA, name="gfx1200", matrices=(WMMA_12,), size=gpu_sizes.RX_9060_XT),
         replace(_RDNA, name="gfx1201", matrices=(WMMA_12,), size=gpu_sizes.RX_9070_XT),
         _TURING,
         _AMPERE,

@@ -17,6 +17,14 @@ _BACK_ENDS = {
     **dict.fromkeys(["metal-spirv", "metal", "webgpu-spirv", "webgpu"], "wgpu"),
     "cuda": "sm_80",
 }
+_CARDS = {  # IREE also takes these for their chips
+    **dict.fromkeys(["cdna2", "mi210", "mi250", "mi250x"], "gfx90a"),
+    **dict.fromkeys(["cdna3", "mi300a", "mi300x"], "gfx942"),
+    **dict.fromkeys(["rx7900xt", "rx7900xtx", "w7800", "w7900"], "gfx1100"),
+    **dict.fromkeys(["rx7700xt", "rx7800xt", "v710", "w7700"], "gfx1101"),
+    "rx9060xt": "gfx1200",
+    **dict.fromkeys(["r9700", "rx9070", "rx9070xt"], "gfx1201"),
+}
 # Of several flags that name a target, the most exact wins.
 _DEVICE, _BACK_END, _TRIPLE, _PROCESSOR, _CHIP = range(5)
 _TARGET_FLAGS = {
@@ -85,7 +93,7 @@ def translated(arguments: Sequence[str]) -> list[str]:
 
 def _target(flag: str, value: str) -> str | None:
     if _TARGET_FLAGS[flag] == _CHIP:
-        return value
+        return _CARDS.get(value.lower(), value)
     if _TARGET_FLAGS[flag] == _TRIPLE:
         return "aarch64" if value.startswith(("aarch64", "arm64")) else None
     if _TARGET_FLAGS[flag] == _PROCESSOR:
