@@ -35,3 +35,39 @@ def launches(described: Description, compiled: Artifact) -> list[dict[str, Any]]
         for x in compiled.plan.kernels
         if (count := evaluate(x.items, sizes, strides))
     ]
+
+
+def residency(compiled: Artifact, launched: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For each of `launches`, what keeps more of its workgroups off a unit. It may compile."""
+    from attnc.compiler.occupancy import allowed  # no call needs it
+
+    target = compiled.target
+    assert compiled.plan is not None
+    assert isinstance(target, Gpu)
+    kernels = {x.name: x for x in compiled.plan.kernels}
+    usage = compiled.lower().usage if compiled.lower and target.size else ()
+    registers = {name: x.registers for name, x in zip(kernels, usage, strict=False)}
+    found = []
+    for launch in launched:
+        name, threads, shared_bytes, _ = kernels[launch["name"]]
+        resident, used, bounds, waves = launch["resident"], registers.get(name), {}, None
+        if target.size:
+            bounds = allowed(target, threads, shared_bytes, used or 0)
+            waves = launch["workgroups"] / (resident * target.size.units) if resident else None
+            if not shared_bytes + target.size.reserved_bytes:
+                del bounds["shared memory"]
+            if not used:  # a saved kernel still shows it if nothing else explains its figure
+                del bounds["registers"]
+                if resident is not None and resident < min(bounds.values()):
+                    bounds = {"registers": resident, **bounds}
+        found.append(
+            {
+                "name": name,
+                "shared_bytes": shared_bytes,
+                "registers": used,
+                "allowed": bounds,
+                "limited_by": [x for x, count in bounds.items() if count == resident],
+                "waves": waves,
+            }
+        )
+    return found

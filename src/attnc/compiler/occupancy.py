@@ -9,17 +9,22 @@ from attnc.ir.counts import round_up
 _REGISTER_FILES = 4  # of one unit; a subgroup's registers all lie in one
 
 
-def resident(target: Gpu, threads: int, shared_bytes: int, registers: int) -> int:
+def allowed(target: Gpu, threads: int, shared_bytes: int, registers: int) -> dict[str, int]:
+    """By each of a unit's resources alone."""
     size = target.size
     assert size is not None
     subgroup_registers = round_up(max(registers, 1), target.register_step) * target.lanes
     subgroups = target.workgroup_registers // _REGISTER_FILES // subgroup_registers
-    return min(
-        subgroups * _REGISTER_FILES * target.lanes // threads,
-        size.unit_memory_bytes // max(shared_bytes + size.reserved_bytes, 1),
-        size.unit_threads // threads,
-        size.unit_workgroups,
-    )
+    return {
+        "registers": subgroups * _REGISTER_FILES * target.lanes // threads,
+        "shared memory": size.unit_memory_bytes // max(shared_bytes + size.reserved_bytes, 1),
+        "threads": size.unit_threads // threads,
+        "slots": size.unit_workgroups,
+    }
+
+
+def resident(target: Gpu, threads: int, shared_bytes: int, registers: int) -> int:
+    return min(allowed(target, threads, shared_bytes, registers).values())
 
 
 def of_kernels(lowering: Lowering) -> dict[str, int | None]:

@@ -22,8 +22,9 @@ from attnc.runtime.arrays.view import element_type
 from attnc.runtime.jit import loaded
 from attnc.tools.checking import against_reference
 from attnc.tools.cli import bench as timing
+from attnc.tools.cli.backward import backward_of
 from attnc.tools.cli.check import against_expected
-from attnc.tools.cli.explain import headline, show_page, stage_text
+from attnc.tools.cli.explain import headline, record, show_page, stage_text
 from attnc.tools.cli.flags import Settings, flag
 from attnc.tools.cli.source import Job, jobs, only_job, saved_files
 from attnc.tools.cli.sweep import sweep
@@ -195,12 +196,13 @@ def explain(
     stage: Annotated[
         str | None, flag("--stage", "Print the IR at tile, plan, lane or another stage.", "NAME")
     ] = None,
+    backward: Annotated[bool, flag("--backward", "Explain the op's backward pass.")] = False,
 ) -> None:
-    """Show the axes, the schedule and why it won, and the buffers against the limit."""
-    kernels = [job.compile() for job in jobs(settings)]
+    """Show the axes, the schedule and why it won, the buffers, and a GPU's launches."""
+    found = [backward_of(job) if backward else job for job in jobs(settings)]
+    kernels = [job.compile() for job in found]
     if as_json:
-        extras = [{} if stage is None else {"ir": stage_text(x, stage)} for x in kernels]
-        emit(json.dumps([x.report | y for x, y in zip(kernels, extras, strict=True)], indent=2))
+        emit(json.dumps([record(kernel, stage) for kernel in kernels], indent=2))
         return
     for position, kernel in enumerate(kernels):
         if len(kernels) > 1:

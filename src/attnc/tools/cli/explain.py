@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
-from attnc.backends.launch_plan import LaunchPlan
-from attnc.backends.targets import Target
+from attnc.backends.targets.gpu import Gpu
 from attnc.calls.description import Description
 from attnc.calls.kernel import Kernel
+from attnc.calls.launches import residency
 from attnc.calls.type_names import spelled
 from attnc.compiler.file_schedule import is_meant_for
 from attnc.compiler.search import ranking
@@ -31,6 +31,15 @@ _FIELDS = {
     "key_splits": "the most parts into which a row's keys are cut",
     "subgroups": "along query x key x value_dim",
 }
+_BACKWARD_FIELDS = _FIELDS | {
+    "query_tile": "keys, or rows, whose gradients one work item sums",
+    "key_tile": "of the other of those two at a time",
+    "head_tile": "columns at a time, in a product that sums over them",
+    "value_tile": "columns of a gradient at a time",
+    "key_splits": "keys are never cut",
+    "subgroups": "along query_tile x key_tile x value_tile",
+}
+_RESOURCES = ("registers", "shared memory", "threads", "slots")
 _RIVALS = 3
 _SMALL_BYTES = 256
 
@@ -38,7 +47,18 @@ _SMALL_BYTES = 256
 def headline(kernel: Kernel) -> str:
     described = kernel._description
     operands = ", ".join(f"{each.name} {each}" for each in described.arguments)
-    return f"{described.name} on {kernel.report['target']}: {operands or 'no arguments'}"
+    name = "The backward pass of " * bool(described.op.backward) + described.name
+    return f"{name} on {kernel.report['target']}: {operands or 'no arguments'}"
+
+
+def record(kernel: Kernel, stage: str | None) -> dict[str, Any]:
+    """What --json prints."""
+    report = kernel.report
+    if kernel._description.op.backward:
+        report["score_repeats"] = None  # it counts the forward pass's pieces of value_dim
+    if kernel._compiled.plan:
+        report["residency"] = residency(kernel._compiled, report["launches"])
+    return report if stage is None else report | {"ir": stage_text(kernel, stage)}
 
 
 def stage_text(kernel: Kernel, stage: str) -> str:
@@ -63,8 +83,9 @@ def show_page(kernel: Kernel) -> None:
     show_table(_operands(described), ["name", "type", "indexed by"])
     _heading("Schedule")
     show_table(_schedule(kernel), ["field", "value", "set by", ""], right=[1])
-    repeats = report["score_repeats"]
-    show(f"  Each score is computed {'once' if repeats == 1 else f'{repeats} times'}.")
+    if not described.op.backward:
+        repeats = report["score_repeats"]
+        show(f"  Each score is computed {'once' if repeats == 1 else f'{repeats} times'}.")
     if report.get("tuned"):
         _heading("Why it won")
         show("  Tuning measured it as the fastest, and stored it. The notes say where.")
@@ -80,30 +101,47 @@ def show_page(kernel: Kernel) -> None:
     show_table(_buffers(report["buffers"]), headings, right=[4, 5])
     if target.has_arena:
         show("  Buffers that are never alive together may share an offset.")
-    if plan := kernel._compiled.plan:
-        _show_launch(report, plan, target)
+    if kernel._compiled.plan:
+        _show_launches(kernel, report)
     _heading("Notes")
     show_table(("-", note) for note in report["notes"])
 
 
-def _show_launch(report: dict[str, Any], plan: LaunchPlan, target: Target) -> None:
+def _show_launches(kernel: Kernel, report: dict[str, Any]) -> None:
+    target, plan = cast(Gpu, kernel._compiled.target), kernel._compiled.plan
+    assert plan is not None
     if report["registers"] is None:
         _heading("Registers: unknown until the driver assembles the code")
     else:
         _heading(f"Registers: {report['registers']} per thread, {report['spills']} spilled")
         show(f"  As the assembler reports them. {target.name} has at most {target.registers}.")
-    _heading("Kernels, in the order of their launch")
-    headings = ["kernel", "workgroups", "threads", "shared bytes", "resident"]
-    show_table(_kernels(report, plan), headings, right=range(1, 5))
-    show("  One with no workgroups is for other sizes. Resident ones fit a unit together.")
+    _heading("Launches, in order")
+    pairs = zip(report["launches"], residency(kernel._compiled, report["launches"]), strict=True)
+    launches = [launch | figures for launch, figures in pairs]
+    headings = ["kernel", "grid", "threads", "shared bytes"]
+    headings += ["registers", "resident", "waves", "limited by"] if target.size else []
+    show_table((_launch(x)[: len(headings)] for x in launches), headings, right=range(1, 7))
+    show("  A grid is one row of workgroups.")
+    if idle := [x.name for x in plan.kernels if all(x.name != y["name"] for y in launches)]:
+        show(f"  Not launched at these sizes: {', '.join(idle)}.")
+    if not target.size:
+        show("  An adapter does not tell how many workgroups are resident, or what limits that.")
+    elif launches:
+        unit = "SM" if target.vendor == "nvidia" else "CU" if target.lanes == 64 else "pair of CUs"
+        show(f"  Resident workgroups share one {unit}. A wave fills {target.size.units} of those.")
+        _heading(f"Workgroups that each resource allows on one {unit}")
+        rows = ([x["name"], *(x["allowed"].get(y, "") for y in _RESOURCES)] for x in launches)
+        show_table(rows, ["kernel", *_RESOURCES], right=range(1, 5))
 
 
-def _kernels(report: dict[str, Any], plan: LaunchPlan) -> Iterator[list[object]]:
-    launches = {x["name"]: x for x in report["launches"]}
-    for name, threads, shared_bytes, *_ in plan.kernels:
-        launch = launches.get(name, {"workgroups": 0, "resident": None})
-        figures = f"{launch['workgroups']:,}", threads, f"{shared_bytes:,}"
-        yield [name, *figures, launch["resident"] or ""]
+def _launch(launch: dict[str, Any]) -> list[object]:
+    resident, waves, limit = launch["resident"], launch["waves"], ", ".join(launch["limited_by"])
+    if resident is None and launch["allowed"]:
+        name, most = min(launch["allowed"].items(), key=lambda pair: pair[1])
+        resident, limit = f"up to {most}", f"{name}, or else registers"
+    figures = (f"{launch[name]:,}" for name in ("workgroups", "threads", "shared_bytes"))
+    in_waves = "" if waves is None else f"{waves:,.2f}"
+    return [launch["name"], *figures, launch["registers"] or "", resident, in_waves, limit]
 
 
 def _heading(text: str) -> None:
@@ -128,7 +166,7 @@ def _operands(described: Description) -> Iterator[list[str]]:
         shape = [_size(described, dim) for dim in dims]
         yield [name, spelled(shape, dtype), ", ".join("*".join(dim) or "0" for dim in dims)]
     at_run_time = described.wiring and "scale" in described.wiring.operands
-    scale = f"{described.example().scalars['scale']:.6g}"
+    scale = "the forward pass's" if op.backward else f"{described.example().scalars['scale']:.6g}"
     yield ["scale", op.sum_type.name, "from the arguments" if at_run_time else scale]
     if op.band:
         yield ["mask", "", "causal" if described.options.causal else "a window"]
@@ -140,7 +178,7 @@ def _operands(described: Description) -> Iterator[list[str]]:
 def _schedule(kernel: Kernel) -> Iterator[list[object]]:
     request, advice = kernel._request, kernel._description.advice
     advice = advice if advice and is_meant_for(advice, kernel._compiled.target) else None
-    for name, meaning in _FIELDS.items():
+    for name, meaning in (_BACKWARD_FIELDS if kernel._description.op.backward else _FIELDS).items():
         if (value := kernel.report["schedule"][name]) is None:
             continue
         asked = getattr(request.schedule, name) if request else None
