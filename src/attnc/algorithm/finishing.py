@@ -9,6 +9,7 @@ from attnc.algorithm.addressing import Coordinates, Entry
 from attnc.algorithm.scores import Run
 from attnc.algorithm.softmax import Softmax
 from attnc.ir import ops
+from attnc.ir.dtypes import F16
 
 
 def finish(entry: Entry, rows: Coordinates, columns: Run, state: Softmax) -> None:
@@ -30,17 +31,25 @@ def finish(entry: Entry, rows: Coordinates, columns: Run, state: Softmax) -> Non
 
 
 def _hand_on(entry: Entry, rows: Coordinates, columns: Run, state: Softmax) -> None:
-    """Merge with the caller's state, whose peak is in units of log 2, and store all of it."""
-    at, dtype = {**rows, **columns.at}, entry.problem.op.sum_type
+    """Merge with the caller's state, and store all of it."""
+    op, at = entry.problem.op, {**rows, **columns.at}
     old_max, total, weighted = (
-        entry.load(name, at).to(dtype) for name in ("old_max", "old_sum", "old_out")
+        entry.load(name, at).to(op.sum_type) for name in ("old_max", "old_sum", "old_out")
     )
-    old = Softmax(old_max * math.log(2), total, weighted)
+    unit = 1 if op.natural_max else math.log(2)
+    old = Softmax(old_max * unit, total, weighted)
     new = softmax.merge(state, old)
+    new_max = ops.where(new.peak.eq(old.peak), old_max, new.peak / unit)
+    max_type, *sum_types = (op.operands[name].dtype for name in ("max", "sum", "out"))
+    if max_type.size_bytes < op.sum_type.size_bytes:
+        # The sums are right only for the maximum as it is stored. If that is very far off, they
+        # would overflow or vanish, and are left so that at least their quotient is right.
+        new_max = new_max.to(max_type).to(op.sum_type)
+        new = softmax.rebased(new, new_max * unit, reach=8 if F16 in sum_types else 64)
     entry.store("out", at, new.weighted)
 
     def store_rows() -> None:
-        entry.store("max", at, ops.where(new.peak.eq(old.peak), old_max, new.peak / math.log(2)))
+        entry.store("max", at, new_max)
         entry.store("sum", at, new.total)
 
     ops.when(columns.start.eq(0), store_rows)

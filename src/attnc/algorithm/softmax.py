@@ -110,6 +110,13 @@ def merge(a: Softmax, b: Softmax) -> Softmax:
     )
 
 
+def rebased(state: Softmax, peak: Value, reach: float) -> Softmax:
+    """The same state, measured from a peak that is within `reach` powers of two of its own."""
+    gap = (state.peak - peak) * log2(e)
+    gain = exp2(where(abs(gap) <= reach, gap, 0)).named("gain")
+    return Softmax(peak, state.total * gain, state.weighted * gain)
+
+
 def finish(state: Softmax, factor: Value) -> tuple[Value, Value]:
     """`factor` times the result, and the lse. With no key, they are 0 and minus infinity."""
     share = where(state.total.eq(0), 0, factor / state.total).named("share")

@@ -105,6 +105,8 @@ class AttentionOp:
     regime: Regime = "many"  # the queries that it is tuned for; it is right for any number
     # The map of a running maximum and sum, if the op continues a softmax and leaves it unfinished.
     running: Operand | None = None
+    running_sum: DType | None = None  # the sum's type, if it is not the maximum's
+    natural_max: bool = False  # whether that maximum is a score, and not a score over log 2
     unchecked: bool = False  # lengths, starts and page tables were not checked before the call
     dropout: bool = False  # the seed and the rate arrive at run time
     backward: Backward | None = None
@@ -154,9 +156,10 @@ class AttentionOp:
     def operands(self) -> Mapping[str, Operand]:
         """Inputs, then results."""
         named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask}
+        sums = self.running and self.running._replace(dtype=self.running_sum or self.running.dtype)
         if rows := self.running:
-            named |= {"old_out": self.out._replace(unit_dim=None), "old_max": rows, "old_sum": rows}
-        named |= {"out": self.out, "max": self.running, "sum": self.running}
+            named |= {"old_out": self.out._replace(unit_dim=None), "old_max": rows, "old_sum": sums}
+        named |= {"out": self.out, "max": self.running, "sum": sums}
         if self.lse:
             dims = tuple(dim for dim in self.out.dims if not set(dim) & set(self.roles.value_dim))
             named["lse"] = Operand(self.sum_type, dims)

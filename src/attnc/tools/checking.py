@@ -69,6 +69,7 @@ def against_reference(
     # The sample of V may have missed what the result shows.
     values = np.maximum(v * abs(call.scalars["v_scale"]), 0 if op.running else largest)
     rounding = _ROUNDING[op.out.dtype.name] + noise * bool(op.running)
+    sum_rounding = _ROUNDING[op.operands["sum"].dtype.name] if op.running else 0
     least = _LEAST_NORMAL.get(op.out.dtype.name, 0)
     allowed = noise * values + rounding * np.maximum(largest, least)
     # A row's values may cancel, though the errors of their weights do not.
@@ -81,7 +82,7 @@ def against_reference(
         text += f"; the scores, with any mask, may be too large for {op.sum_type}"
     if got_lse is not None:
         relative = differences(got_lse[chosen], sums) / np.nan_to_num(1 + abs(sums), nan=1)
-        if (off := relative > np.maximum(noise, rounding)).any():
+        if (off := relative > np.maximum(noise, rounding) + sum_rounding).any():
             wrong, text = wrong | off, f"{text}; the lse is off by {relative[off].max():.2g}"
     scope = f"{len(sums):,} sampled of" if len(sums) < chosen.size else "all"
     return Verdict(not wrong.any(), f"{text} ({scope} {chosen.size:,} rows, against float64)")
@@ -162,7 +163,8 @@ def _continued(
         for state in (new, old)
         for name in ("max", "sum")
     )
-    decay, gain = np.exp2(old_max - new_max), np.exp(lse - new_max * math.log(2))
+    unit = 1 if op.natural_max else math.log(2)
+    decay, gain = np.exp((old_max - new_max) * unit), np.exp(lse - new_max * unit)
     total = np.expand_dims(np.maximum(abs(new_sum), 1), columns)
     wanted = old["out"].astype(np.float64) * np.expand_dims(decay, columns)
     wanted += out * np.expand_dims(gain, columns)
