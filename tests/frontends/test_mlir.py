@@ -253,9 +253,12 @@ def test_an_i1_wraps_and_its_true_is_negative(tmp_path, line, meaning):
 
 @pytest.mark.parametrize(
     "maker",
-    ["affine.apply affine_map<()[s] -> (s + 1)>()[%n]", "tensor.extract %t[%n] : tensor<4xindex>"],
+    [
+        "affine.apply affine_map<()[s] -> (-s + (s * 5) ceildiv 2 - 1 mod 1)>()[%n]",
+        "tensor.extract %t[%n] : tensor<4xindex>",
+    ],
 )
-def test_a_region_takes_a_number_that_is_left_out_as_an_argument(tmp_path, maker):
+def test_a_region_takes_a_number_that_is_computed_or_else_given(tmp_path, maker):
     body = region(
         "%j = iree_linalg_ext.index 3 : index",
         "%least = arith.minsi %j, %limit : index",
@@ -264,7 +267,9 @@ def test_a_region_takes_a_number_that_is_left_out_as_an_argument(tmp_path, maker
     text = function(region=body, before=f"\n%limit = {maker}")
     text = text.replace("@main(", "@main(%n: index, %t: tensor<4xindex>, ")
     logits = np.minimum(np.arange(7), 3) + np.zeros((5, 1))
-    assert_close(run_text(tmp_path, text, Q, K, V, 3), weighted(logits, V))
+    assert_close(run_text(tmp_path, text, 2, np.array([0, 0, 3, 0]), Q, K, V), weighted(logits, V))
+    with pytest.warns(UserWarning, match="takes them as q, k, v, number0"):
+        assert_close(run_text(tmp_path, text, Q, K, V, 3), weighted(logits, V))
 
 
 def test_sizes_are_read_from_buffer_views(tmp_path):
@@ -293,10 +298,11 @@ def test_a_call_with_no_results_is_an_op_of_its_own(tmp_path):
 
 
 def test_an_op_around_it_is_named(tmp_path):
-    text = function(before="\n%made = flow.dispatch.region -> (tensor<2x5x4xf32>) {")
-    text = text.replace("  return %out", "flow.return %out : tensor<2x5x4xf32> }\nreturn %made")
+    text = function(before="\n%made = scf.forall (%i) in (2) -> (tensor<2x5x4xf32>) {")
+    text = text.replace("  return %out", "scf.yield %out : tensor<2x5x4xf32> }\nreturn %made")
     (op,) = read_text(tmp_path, text)
-    assert "Left out: flow.dispatch.region (line 4) around it" in op.notes[0]
+    assert "Left out: scf.forall (line 4) around it" in op.notes[-2]
+    assert "The op runs alone" in op.notes[-1]
 
 
 def test_a_scale_attribute_needs_no_type(tmp_path):

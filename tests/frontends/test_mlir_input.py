@@ -45,8 +45,26 @@ def test_split_files_keep_every_op_in_order(tmp_path):
     assert [op.options.scale for op in ops] == [0.5, 0.25]
 
 
-FLEX = "func.func @f(%q: !t) {\n  %0:2 = torch.hop_flex_attention %q, %q, %q : !t -> !t, !t\n}"
+OTHER = "func.func @f(%q: !t) {\n  %0:2 = my.flash_attention %q, %q, %q : !t -> !t, !t\n}"
 BOMB = "#a0 = [1, 1]\n" + "".join(f"#a{n + 1} = [#a{n}, #a{n}]\n" for n in range(60))
+
+
+def changed(name, old, new):
+    return fixture(name).read_text().replace(old, new)
+
+
+def calling(depth, last=None, twice=False):
+    """A region that calls the first of a chain of functions."""
+    text = function(region=region("%new = func.call @f0(%score) : (f32) -> f32"))
+    for n in range(depth + 1):
+        callee = f"f{n + 1}" if n < depth else last
+        lines = [f"%{x} = call @{callee}(%x) : (f32) -> f32" for x in "yz"[: 1 + twice]]
+        body = "\n".join(lines) if callee else "%y = arith.negf %x : f32"
+        text += f"func.func private @f{n}(%x: f32) -> f32 {{\n{body}\nreturn %y : f32\n}}\n"
+    return f"module {{ {text} }}"
+
+
+FUZZED_FIRST = ("carried", "flex", "overwriting", "paged")
 WRONG = {
     "empty": ("", "1:1: There is no attention op"),
     "bytecode": (b"ML\xefR\x0d\0MLIR", "1:1: .*bytecode"),
@@ -75,10 +93,20 @@ WRONG = {
         "2:1: #m .*twice",
     ),
     "transpose_v": (function("{transpose_v}", ""), "4:10: transpose_v must be true or false"),
-    "flex": (FLEX, "2:10: attnc cannot compile torch.hop_flex_attention"),
-    "op in a region": (function(region=region("%new = math.erf %score : f32")), "8:8: .*math.erf"),
+    "another op": (OTHER, "2:10: attnc cannot compile my.flash_attention"),
+    "op in a region": (function(region=region("%new = my.odd %score : f32")), "8:8: .*my.odd"),
     "rounding": (function(region=region("%new = arith.truncf %score upward : f32 to f16")), "mode"),
     "attribute": (function(f"<{maps()}, is_causal = true>"), "4:10: .*is_causal"),
+    "a property": (function(f"<{maps()}, novel = 1>"), "4:10: .*novel"),
+    "a likely attribute": (function(f"{{{maps()}, window_left = 3}}"), "4:10: .*window_left"),
+    "recursion": (calling(2, last="f0"), r"\d+:\d+: @f\d calls itself"),
+    "deep calls": (calling(3000), r"\d+:\d+: Calls nest more than 32 deep"),
+    "a bomb of calls": (calling(30, twice=True), "more than 100,000 ops"),
+    "a call's arguments": (calling(2).replace("@f1(%x) :", "@f1(%x, %x) :"), "takes 1 arg"),
+    "no such mod": (changed("flex", "@near}", "@far}"), "no function @far"),
+    "a captured tensor": (changed("flex", "@near(", "@near(%t: !i, "), "not in the file"),
+    "a mask of floats": (changed("flex", "return %seen : !b", "return %gap : !i"), "one bool"),
+    "uneven heads": (changed("overwriting", "[1,2,7,4]", "[1,3,7,4]"), "multiple of K's 4 and"),
     "dropout": (fixture("model").read_text().replace(" 0.000000e+00", " 0.1"), "13:10: dropout"),
     "a blob's size": (fixture("model").read_text().replace("0x04000000", "0x"), "11 elements"),
 }
@@ -124,7 +152,7 @@ def mutated(text, generator):
     return "".join(words)
 
 
-@pytest.mark.parametrize("name", first(2, NAMES))
+@pytest.mark.parametrize("name", first(4, list(dict.fromkeys([*FUZZED_FIRST, *NAMES]))))
 def test_a_mutated_file_is_read_or_refused_with_a_place(tmp_path, name):
     text, read = fixture(name).read_text(), 0
     for seed in range(400):

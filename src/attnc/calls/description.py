@@ -55,6 +55,7 @@ class Description:
     notes: tuple[str, ...] = ()
     like: type = np.ndarray  # the class of the arrays that it was described with
     mask_strides_bytes: tuple[int, ...] | None = None  # they tell which entries share the mask
+    inner: Description | None = None  # the op with less of its file, for arguments that fit only it
 
     def __repr__(self) -> str:
         operands = (
@@ -72,6 +73,26 @@ class Description:
             return self.wiring.arguments
         names = [name for name in self.op.operands if name not in self.op.results]
         return tuple(Argument(x, self.op.operands[x].dtype, self.shape(x)) for x in names)
+
+    @property
+    def signature(self) -> str:
+        written = self.wiring.overwritten if self.wiring else ()
+        listed = (
+            f"{x.name}: {x}{' (overwritten)' * (n in written)}"
+            for n, x in enumerate(self.arguments)
+        )
+        return f"{self.name}({', '.join(listed)})"
+
+    def with_signature(self, error: InputError) -> InputError:
+        return InputError(f"{error} The signature is {self.signature}.")
+
+    def in_place_of(self, outer: Description) -> str:
+        """What to tell someone whose arguments fit only this, the `inner` of another."""
+        names = ", ".join(x.name for x in self.arguments)
+        return (
+            f"The inputs do not fit {outer.signature}. So the op runs alone, without the rest of "
+            f"that function, and takes them as {names}, in that order."
+        )
 
     @property
     def needs_out(self) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import operator
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,6 +32,7 @@ from attnc.compiler.compile import Compiled, Request, compiled_as, compiled_exac
 from attnc.compiler.file_schedule import advised
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import I64
+from attnc.lazy import lazy_property
 from attnc.op.parameters import named, options_from
 from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
 from attnc.runtime.arrays.tracers import ends_the_graph
@@ -146,6 +149,7 @@ class Kernel:
         """The schedule, the buffers and the notes, as `attnc explain --json` prints them."""
         described, report = self._description, copy.deepcopy(self._compiled.report)
         report.pop("resident", None)
+        written = described.wiring.overwritten if described.wiring else ()
         if self._compiled.plan and "launches" not in report:
             report["launches"] = launches(described, self._compiled)
         return {
@@ -156,7 +160,10 @@ class Kernel:
                 for role in described.op.roles
                 for axis in role
             },
-            "arguments": [{"name": x.name, "type": str(x)} for x in described.arguments],
+            "arguments": [
+                {"name": x.name, "type": str(x), **({"overwritten": True} if n in written else {})}
+                for n, x in enumerate(described.arguments)
+            ],
             "file_schedule": asdict(described.advice.schedule) if described.advice else None,
             **report,
             "notes": [*described.notes, *report["notes"]],
@@ -169,10 +176,29 @@ class Kernel:
         Options that are left out are the objects that `describe` was given, as they are now.
         """
         traced = self._description.traced(arguments, run_time)
-        if (results := self._run_as_given(arguments, run_time, traced)) is not None:
-            return results
-        inputs, finish = self._description.evaluated(arguments, run_time)
-        return finish(self._run(inputs))
+        try:
+            if (results := self._run_as_given(arguments, run_time, traced)) is not None:
+                return results
+            inputs, finish = self._description.evaluated(arguments, run_time)
+            return finish(self._run(inputs))
+        except InputError as error:
+            if not self._description.wiring:
+                raise
+            if self._inner:
+                with contextlib.suppress(InputError):
+                    results = self._inner(*arguments, **run_time)
+                    warnings.warn(
+                        self._inner._description.in_place_of(self._description), stacklevel=3
+                    )
+                    return results
+            raise self._description.with_signature(error) from None
+
+    @lazy_property
+    def _inner(self) -> Kernel | None:
+        inner, request = self._description.inner, self._request
+        if not (inner and request):
+            return None
+        return Kernel(inner, compiled_op(inner.op, *request), request, emulate=self._emulates)
 
     def _as_given(
         self, arguments: tuple[Any, ...], run_time: dict[str, Any], traced: Mods | None

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from attnc.calls.mods.tracing import Mods
-from attnc.calls.wrapper_graph import Values, Wiring
+from attnc.calls.type_names import spelled
+from attnc.calls.wrapper_graph import Argument, Node, Values, Wiring
 from attnc.errors import InputError
 from attnc.ir.dtypes import Array
 from attnc.op.attention_op import AttentionOp, Operand
@@ -24,6 +25,7 @@ def passed_through(
     nodes, returned = wiring.operands, [(x.kind, x.detail) for x in wiring.results]
     if (
         any(x.kind != "argument" or name not in op.operands for name, x in nodes.items())
+        or wiring.overwritten
         or returned != [("result", name) for name in op.results]
         or len(arguments) != len(wiring.arguments)
         or not all(is_array(x) and library_of(x) is library_of(arguments[0]) for x in arguments)
@@ -44,6 +46,8 @@ def evaluated(
 ) -> tuple[dict[str, View], dict[str, Any], Mods, Callable[[Any], Any]]:
     """The op's operands, options and mods, and what turns its results into the function's."""
     values = Values(_positional(wiring, arguments, options))
+    for position, node in wiring.overwritten.items():
+        _check_writable(wiring.arguments[position], arguments[position], values.shape(node))
     if refused := sorted({"mask", "out", "score_mod", "mask_mod"} & set(options)):
         raise InputError(f"This op from MLIR takes no {refused[0]}; leave it out.")
     arrays = {name: values[node] for name, node in wiring.operands.items()}
@@ -71,7 +75,15 @@ def evaluated(
     def finish(results: Any) -> Any:
         several = results if isinstance(results, tuple) else (results,)
         values.results = dict(zip(op.results, several, strict=True))
-        made = [_finished(values[x], library) for x in wiring.results]
+        # A view of an argument is copied, since the argument may be about to change.
+        made = [_finished(values[x], library, _reads_arguments(x)) for x in wiring.results]
+        written = {
+            place: _finished(values[x], library_of(arguments[place]), _reads_arguments(x))
+            for place, x in wiring.overwritten.items()
+        }
+        for place, value in written.items():
+            arguments[place][...] = value
+        made = made or [arguments[place] for place in written]
         return made[0] if len(made) == 1 else tuple(made)
 
     return views, scale | options, Mods(captured.formulas, numbers, tables), finish
@@ -87,18 +99,38 @@ def _positional(wiring: Wiring, arguments: list[Any], options: dict[str, Any]) -
     while len(arguments) in keywords:
         arguments.append(options.pop(keywords[len(arguments)]))
     if len(arguments) != len(wiring.arguments):
-        wanted = ", ".join(f"{each.name}: {each}" for each in wiring.arguments)
         raise InputError(
-            f"The kernel takes {len(wiring.arguments)} arguments ({wanted}), "
-            f"and was given {len(arguments)}."
+            f"The kernel takes {len(wiring.arguments)} arguments, and was given {len(arguments)}."
         )
     return [each.checked(value) for each, value in zip(wiring.arguments, arguments, strict=True)]
 
 
-def _finished(result: Any, library: Library) -> Any:
+def _check_writable(wanted: Argument, array: Any, shape: tuple[int, ...]) -> None:
+    view = view_of(wanted.name, array) if is_array(array) else None
+    if not view or not view.library.is_writable(array) or _repeats(view):
+        raise InputError(f"The function overwrites {wanted.name}; pass a writable, dense array.")
+    if view.shape != shape or view.dtype is not wanted.dtype:
+        raise InputError(
+            f"{wanted.name} is {spelled(view.shape, view.dtype)}, but for these arguments the "
+            f"function overwrites it with {spelled(shape, wanted.dtype or view.dtype)}."
+        )
+
+
+def _repeats(view: View) -> bool:
+    steps = zip(view.strides_bytes, view.shape, strict=True)
+    return not view.empty and any(step == 0 and size > 1 for step, size in steps)
+
+
+def _reads_arguments(node: Node) -> bool:
+    while node.kind in ("reshape", "spread", "slice"):
+        node = node.inputs[0]
+    return node.kind == "argument"
+
+
+def _finished(result: Any, library: Library, copies: bool) -> Any:
     if is_resident(result):
-        return result.contiguous()
-    return library.adopt(np.require(result, None, ["C", "W"]))
+        return (result.clone() if copies else result).contiguous()
+    return library.adopt(np.require(result.copy() if copies else result, None, ["C", "W"]))
 
 
 def _has_unit_stride(view: View, operand: Operand) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from attnc.calls.reference import evaluate
 from attnc.calls.type_names import spelled
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, I8, U8, Array, DType
-from attnc.op.formula import Term
+from attnc.op.formula import Formula, Term
 from attnc.runtime.arrays.library import is_resident, library_of
 from attnc.runtime.arrays.view import view_of
 
@@ -37,8 +37,10 @@ class Node:
     reshape     its input, in this shape
     spread      its input, whose dimension i becomes `detail[i]`, repeated along the others
     slice       its input, from `detail[i][0]` in steps of `detail[i][1]` along dimension i
+    concat      its inputs, one after another along dimension `detail`
     cast        its input, in this type
-    map         the formula `detail` at each position, whose leaves are "input" and "axis" terms
+    map         the formula `detail` at each position. An "input" term is that input's element
+                there, and a "lookup" its element anywhere; an "axis" term is the position
     """
 
     kind: str
@@ -121,6 +123,11 @@ class Wiring:
     arguments: tuple[Argument, ...]
     operands: Mapping[str, Node]  # the op's tensors, and any number that is known only at run time
     results: tuple[Node, ...]
+    overwritten: Mapping[int, Node] = field(default_factory=dict)  # by the argument's position
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.operands.values(), *self.results, *self.overwritten.values()]
 
     def place_of(self, name: str) -> int | None:
         """The argument that is this operand, give or take its shape and type."""
@@ -145,6 +152,9 @@ class Values:
                 with np.errstate(all="ignore"):
                     self._known[node] = self._compute(node)
         return self._known[root]
+
+    def shape(self, node: Node) -> tuple[int, ...]:
+        return tuple(int(self[x]) if isinstance(x, Node) else x for x in node.shape)
 
     def _compute(self, node: Node) -> Any:
         inputs: list[Any] = [self._known[source] for source in node.inputs]
@@ -178,19 +188,43 @@ class Values:
                 return inputs[0].to(library_of(inputs[0]).element(node.dtype))
             case "cast":
                 return inputs[0].astype(node.dtype.numpy)
-        for array in inputs:
-            if is_resident(array):
-                raise UnsupportedError(
-                    "The function computes on its tensors outside the attention op, which attnc "
-                    "does on the host; pass host arrays."
-                )
+        if any(map(is_resident, inputs)):
+            raise UnsupportedError(
+                "The function computes on its tensors outside the attention op, which attnc "
+                "does on the host; pass host arrays."
+            )
+        if node.kind == "concat":
+            return _joined(inputs, node.detail, shape)
+        return np.broadcast_to(_mapped(node.detail, inputs, shape).astype(node.dtype.numpy), shape)
+
+
+def _joined(arrays: Sequence[Array], dim: int, shape: tuple[int, ...]) -> Array:
+    for array in arrays:
+        _require(
+            array.shape == (*shape[:dim], array.shape[dim], *shape[dim + 1 :]), "join", array, shape
+        )
+    return np.concatenate(arrays, dim)
+
+
+def _mapped(formula: Formula, inputs: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    positions = np.indices(shape, sparse=True)
+
+    def leaf(term: Term, indices: Sequence[Array]) -> Any:
+        if term.name == "axis":
+            return positions[int(term.detail or 0)]
+        array = inputs[int(term.detail or 0)]
+        if term.name == "input":
             _require(array.shape in ((), shape), "combine", array, shape)
-        positions = np.indices(shape, sparse=True)
+            return array[tuple(slice(None if step else 1) for step in array.strides)]
+        for index, size in zip(indices, array.shape, strict=True):
+            if (outside := index[(index < -size) | (index >= size)]).size:
+                raise InputError(
+                    f"For these arguments the function would take index {outside[0]} of a "
+                    f"dimension of size {size}, in a tensor of shape {array.shape}."
+                )
+        return array[tuple(indices)]
 
-        def leaf(term: Term, indices: Sequence[Array]) -> Any:
-            return (inputs if term.name == "input" else positions)[int(term.detail or 0)]
-
-        return np.broadcast_to(evaluate(node.detail, leaf).astype(node.dtype.numpy), shape)
+    return evaluate(formula, leaf)
 
 
 def _spread(array: Any, dims: Sequence[int], shape: tuple[int, ...]) -> Any:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from attnc.calls.description import Description
-from attnc.calls.wrapper_graph import Argument, Node, in_order
+from attnc.calls.wrapper_graph import Argument, Node, Values, in_order
 from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, Array
 
@@ -36,6 +36,9 @@ def random_inputs(described: Description) -> list[Array]:
         if position in scales and not shape and argument.dtype and argument.dtype.is_float:
             array[...] = max(described.op.head_dim, 1) ** -0.5
         inputs.append(array)
+    for position, node in wiring.overwritten.items() if wiring else ():
+        if (fitting := Values(inputs).shape(node)) != inputs[position].shape:
+            inputs[position] = _random(generator, described.arguments[position], list(fitting))
     return inputs
 
 

@@ -119,7 +119,7 @@ def c_header(described: Description, compiled: Compiled) -> str:
     call, signature, wiring = described.example(), compiled.signature, described.wiring
     parameters = dict(_parameters(described, call, signature))
     has_threads = "threads" in signature.words
-    nodes = [*wiring.operands.values(), *wiring.results] if wiring else []
+    nodes = wiring.roots if wiring else []
     caveat = (
         "\n   This is the attention op alone. Its function also reshapes, converts or supplies some"
         "\n   of these arrays, as `function` in manifest.json records."

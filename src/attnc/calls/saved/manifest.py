@@ -70,7 +70,7 @@ class Writer:
         return {"file": name, "type": element_type(name, array.dtype).name, "shape": array.shape}
 
     def _wiring(self, wiring: Wiring) -> Json:
-        nodes = in_order([*wiring.operands.values(), *wiring.results])
+        nodes = in_order(wiring.roots)
         numbers = {node: position for position, node in enumerate(nodes)}
 
         def detail(node: Node) -> Json:
@@ -91,6 +91,7 @@ class Writer:
             ],
             "operands": {name: numbers[node] for name, node in wiring.operands.items()},
             "results": [numbers[node] for node in wiring.results],
+            "overwritten": [[place, numbers[node]] for place, node in wiring.overwritten.items()],
         }
 
 
@@ -122,6 +123,8 @@ def _op(op: AttentionOp) -> Json:
         **dict.fromkeys(op.switches, True),
         "regime": op.regime,
         **({"unchecked": True} if op.unchecked else {}),
+        **({"running_sum": op.running_sum.name} if op.running_sum else {}),
+        **({"natural_max": True} if op.natural_max else {}),
         "score_mod": _terms(op.score_mod or ()),
         "mask_mod": _terms(op.mask_mod or ()),
         "tables": [{"type": dtype.name, "rank": rank} for dtype, rank in op.tables],
@@ -190,6 +193,8 @@ def _read_op(saved: Json) -> AttentionOp:
         out=operands["out"],
         mask=operands.get("mask"),
         running=operands.get("running"),
+        running_sum=BY_NAME[saved["running_sum"]] if "running_sum" in saved else None,
+        natural_max=saved.get("natural_max", False),
         sizes=tuple(saved["static_sizes"].items()),
         names=Names(*(_restored(saved["names"][name]) for name in _NAMES)),
         broadcasts=saved["broadcasts"],
@@ -224,4 +229,6 @@ def _read_wiring(manifest: Json, array: Callable[[Json], Array]) -> Wiring:
         for each in manifest["arguments"]
     )
     operands = {name: nodes[position] for name, position in saved["operands"].items()}
-    return Wiring(arguments, operands, tuple(nodes[position] for position in saved["results"]))
+    results = tuple(nodes[position] for position in saved["results"])
+    overwritten = {place: nodes[position] for place, position in saved.get("overwritten", ())}
+    return Wiring(arguments, operands, results, overwritten)

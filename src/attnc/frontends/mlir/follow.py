@@ -2,6 +2,9 @@
 
 Each becomes a wiring node. Any other op, and anything computed from one, is an "unknown" node
 that remembers where it came from.
+
+To run a whole function, the reader goes as far as it can. An op that runs alone takes as an
+argument whatever a shorter list of ops does not make, so that list must never grow.
 """
 
 from __future__ import annotations
@@ -10,12 +13,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 from attnc.calls.wrapper_graph import Node, Size, in_order
 from attnc.errors import Error, UnsupportedError
-from attnc.frontends.mlir import reshapes, scalars, shaping
+from attnc.frontends.mlir import (
+    affine,
+    gathers,
+    reshapes,
+    scalars,
+    shaping,
+    torch_scalars,
+    torch_tensors,
+)
 from attnc.frontends.mlir.bodies import Body
+from attnc.frontends.mlir.calling import origin
 from attnc.frontends.mlir.constants import CONSTANTS, constant_of, parse_constant
 from attnc.frontends.mlir.lexer import Token, after, everything, first, inside
 from attnc.frontends.mlir.structure import FUNCTIONS, BadName, Definition, Op, Region
 from attnc.frontends.mlir.syntax import (
+    MUTABLE,
     Map,
     Type,
     Use,
@@ -40,11 +53,32 @@ _UNCHANGED = (
     *("flow.dispatch.workload.ordinal", "iree_tensor_ext.dispatch.workload.ordinal"),
     *("flow.tensor.tie_shape", "flow.dispatch.tie_shape", "torch_c.from_f64"),
 )
+_ALSO_UNCHANGED = (
+    *("torch.copy.to_tensor", "torch.copy.to_vtensor", "torch.derefine", "torch.aten.alias"),
+    *("torch.aten.detach", "torch.aten.lift_fresh_copy", "torch.prims.view_of", "hal.tensor.alias"),
+    *("torch_c.to_f64", "torch_c.to_i64", "torch_c.from_i64", "torch_c.to_i1", "torch_c.from_i1"),
+    *("iree_encoding.set_encoding", "iree_encoding.unset_encoding", "flow.tensor.encode"),
+    *("flow.tensor.transfer", "flow.tensor.barrier", "hal.tensor.transients"),
+    *("iree_tensor_ext.compute_barrier.start", "iree_tensor_ext.compute_barrier.end"),
+    *("iree_tensor_ext.compute_barrier", "bufferization.materialize_in_destination"),
+)
+
+
+class _Blocked(UnsupportedError):
+    """By an operand, for which the op `args[0]` is to blame."""
 
 
 class Follower:
-    def __init__(self, known: Mapping[Definition, Node] = {}) -> None:
+    def __init__(
+        self,
+        known: Mapping[Definition, Node] = {},
+        *,
+        goes_far: bool = False,
+        same: Mapping[Definition, Definition] = {},
+    ) -> None:
+        """`same` has the value that each read of a mutable tensor finds."""
         self.known = dict(known)
+        self._goes_far, self._same = goes_far, same
         self._open: set[Definition] = set()
 
     def use(self, op: Op, use: Use) -> Node:
@@ -57,7 +91,7 @@ class Follower:
         return shaping.unknown(node.detail, type)
 
     def value(self, op: Op, token: Token) -> Node:
-        definition, place = op.definition_of(token), op.region.module.text.place
+        definition, place = origin(op, token, enters=self._goes_far), op.region.module.text.place
         if definition is None:
             for outer in op.ancestors:  # loops and the like name values in syntax of their own
                 if any(x.text == token.text for x in everything(outer.header)):
@@ -65,22 +99,29 @@ class Follower:
             raise BadName(f"{place(token.at)}: {token.text} is not defined.")
         if definition in self._open:
             raise BadName(f"{place(token.at)}: {token.text} is defined in terms of itself.")
+        return self.of(definition)
+
+    def of(self, definition: Definition) -> Node:
+        definition = self._same.get(definition, definition)
         if definition not in self.known:
             self._open.add(definition)
             self.known[definition] = self._defined(*definition)
-            self._open.remove(definition)
+            self._open.discard(definition)
         return self.known[definition]
 
     def _defined(self, owner: Op | Region, position: int) -> Node:
         if isinstance(owner, Region):
             assert owner.parent
-            origin = None if owner.parent.name in FUNCTIONS else owner.parent
-            return shaping.unknown(origin, argument_type(owner, position) or Type(F32))
+            around = None if owner.parent.name in FUNCTIONS else owner.parent
+            return shaping.unknown(around, argument_type(owner, position) or Type(F32))
         try:
             if len(self._open) <= _LONGEST_CHAIN:
                 return self._result(owner, position)
         except BadName:
             raise
+        except _Blocked as blocked:
+            if self._goes_far:
+                return shaping.unknown(blocked.args[0] or owner, _best_guess(owner, position))
         except UnsupportedError:
             pass
         except Error:
@@ -91,7 +132,7 @@ class Follower:
     def _result(self, op: Op, position: int) -> Node:
         if op.name in CONSTANTS:
             return constant_of(op)
-        if op.name in _UNCHANGED:
+        if op.name in _UNCHANGED or (self._goes_far and op.name in _ALSO_UNCHANGED):
             joined = inside(after(op.header, "join"), "(")
             values = [token for token in joined or op.operands if token.text[0] == "%"]
             return self.data(op, values[position : position + 1])
@@ -100,14 +141,22 @@ class Follower:
         if scalars.is_elementwise(op):
             return self._elementwise(op)
         handler = _MAKERS.get(op.name) or reshapes.HANDLERS.get(op.name)
+        if self._goes_far:
+            if op.name in torch_tensors.PIECES:
+                return torch_tensors.PIECES[op.name](self, op, position)
+            handler = _FURTHER.get(op.name, handler)
+            if handler is None and torch_scalars.is_elementwise(op):
+                handler = torch_tensors.elementwise
         if handler is None:
             raise UnsupportedError
         return handler(self, op)
 
     def data(self, op: Op, tokens: Sequence[Token]) -> Node:
         """The first of `tokens`, which must be a value that the reader can compute."""
-        if not tokens or (node := self.value(op, tokens[0])).kind == "unknown":
+        if not tokens:
             raise UnsupportedError
+        if (node := self.value(op, tokens[0])).kind == "unknown":
+            raise _Blocked(node.detail)
         return node
 
     def size(self, op: Op, token: Token) -> Size:
@@ -151,14 +200,22 @@ class Follower:
         shape = [sizes[dim] for dim in order]
         body = Body(self.value)
         values = [_along(x, y, axes, shape) for x, y in zip(nodes, maps, strict=True)]
+        if not self._goes_far and not all(map(_is_plain, op.regions[0].ops)):
+            raise UnsupportedError
         yielded = body.run(op, [body.read(value) for value in values], axes)
         if len(yielded) != len(outs):
             raise UnsupportedError
         node = body.node(yielded[position], nodes[result].dtype, shape)
+        if self._goes_far:
+            return node
         looks_up = node.kind == "map" and any(term.name == "lookup" for term in node.detail)
         if looks_up or any(x.kind == "unknown" and x.shape for x in in_order([node])):
             raise UnsupportedError
         return node
+
+
+def _is_plain(op: Op) -> bool:
+    return op.name.partition(".")[0] in ("arith", "math", "linalg", "tensor", "index", "util")
 
 
 def _along(node: Node, map: Map, axes: Sequence[int], shape: Sequence[Size]) -> Node:
@@ -175,11 +232,12 @@ def _along(node: Node, map: Map, axes: Sequence[int], shape: Sequence[Size]) -> 
     return shaping.spread(shaping.reshape(node, list(kept.values())), list(kept), shape)
 
 
-def argument_type(region: Region, position: int) -> Type | None:
+def argument_type(region: Region, position: int, *, may_change: bool = True) -> Type | None:
     assert region.parent
     try:
         tokens = region.module.expanded(after(region.arguments[position], ":"))
-        return parse_type(region.parent, tokens)
+        is_taken = may_change or first(tokens) not in MUTABLE
+        return parse_type(region.parent, tokens) if is_taken else None
     except Error:
         return None
 
@@ -255,6 +313,18 @@ def _extract(follower: Follower, op: Op) -> Node:
     return shaping.reshape(source, ())
 
 
+def _affine(follower: Follower, op: Op) -> Node:
+    body = Body()
+    result = affine.apply(op, body.trace, lambda op, x: body.size(follower.size(op, x)))
+    return body.node(result, I64, ())
+
+
+def _onnx_constant(follower: Follower, op: Op) -> Node:
+    if first(op.header) != '"onnx.Constant"' or not (value := find(op.tokens, "torch.onnx.value")):
+        raise UnsupportedError
+    return parse_constant(op, value)
+
+
 def _global(follower: Follower, op: Op) -> Node:
     declared = op.region.module.globals.get(op.symbol)
     if declared is None or any(token.text == "mutable" for token in declared.header):
@@ -267,4 +337,11 @@ _MAKERS: dict[str, Callable[[Follower, Op], Node]] = {
     **{"tensor.splat": _splat, "flow.tensor.splat": _splat},
     **{"tensor.dim": _dim, "torch.aten.size.int": _dim, "hal.buffer_view.dim": _view_dim},
     **{"tensor.extract": _extract, "torch.aten.item": _extract},
+}
+_FURTHER: dict[str, Callable[[Follower, Op], Node]] = {
+    **gathers.HANDLERS,
+    **torch_tensors.HANDLERS,
+    **dict.fromkeys(affine.AFFINE, _affine),
+    "memref.dim": _dim,
+    "torch.operator": _onnx_constant,
 }

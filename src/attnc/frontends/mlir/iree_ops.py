@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from attnc.calls.description import Description
 from attnc.frontends.mlir.draft import DEFAULT_SIZES, Draft, blamed_on
@@ -14,6 +15,8 @@ from attnc.frontends.mlir.syntax import (
     Type,
     Use,
     attributes,
+    find,
+    ignored,
     ins_and_outs,
     parse_maps,
     parse_type,
@@ -29,6 +32,7 @@ IREE_OPS = ("iree_linalg_ext.attention", ONLINE)
 _ATTRIBUTES = (
     *("indexing_maps", "transpose_v", "operandSegmentSizes", "operand_segment_sizes", "root_op"),
     *("lowering_config", "compilation_info", "translation_info", "decomposition_config"),
+    "use_exp2",
 )
 _LETTERS = {"batch": "b", "query": "m", "key": "k2", "head_dim": "k1", "value_dim": "n"}
 _IMPLIED_MAPS = {"q": (0, 1, 2), "k": (0, 3, 2), "v": (0, 3, 4), "out": (0, 1, 4)}
@@ -43,9 +47,7 @@ def read_iree_op(source: Op) -> Draft:
             f"{source.name} has {len(ins)} ins and {len(outs)} outs; it takes Q, K, V, a scale "
             f"and perhaps a mask, then {len(results)} outs."
         )
-    for name in attributes(source):
-        if name not in _ATTRIBUTES and "." not in name:  # a dialect's attribute changes no result
-            source.refuse(f"attnc does not know what the attribute {name[:60]!r} means.")
+    notes = ignored(source, _ATTRIBUTES)
     uses = dict(zip(("q", "k", "v", "scale", "mask"), ins, strict=False))
     uses |= dict(zip(results, outs, strict=True))
     types = {name: parse_type(source, use.type) for name, use in uses.items()}
@@ -54,6 +56,7 @@ def read_iree_op(source: Op) -> Draft:
     axes, names = _axes(source, maps, rank)
     sizes = _sizes(source, uses, types, maps, axes)
     description = _describe(source, types, maps, axes, names, sizes)
+    description = replace(description, notes=(*description.notes, *notes))
     inputs = {name: use for name, use in uses.items() if name not in results}
     inputs |= {f"old_{name}": uses[name] for name in results if source.name == ONLINE}
     made = {name: (Definition(source, n), types[name]) for n, name in enumerate(results)}
@@ -67,6 +70,8 @@ def _check_types(
         if not type.dtype.is_float and not (name == "mask" and type.dtype in (BOOL, I8)):
             also = ", i1 or i8" * (name == "mask")
             source.fail(f"{name} has type {type}; it must be float{also}.", uses[name].type)
+    if first(uses["out"].type) == "memref":  # it is written, and the op has no results
+        return
     if len(result_types(source)) != len(results):
         source.fail(f"{source.name} must end with its {len(results)} result types, after `->`.")
     for position, name in enumerate(results):
@@ -169,8 +174,9 @@ def _describe(
         for position, axis in enumerate(x for x in members if x not in static):
             sizes[axis] = DEFAULT_SIZES["batch" if position else role]
     running = operands["max"]._replace(unit_dim=None) if "max" in operands else None
-    if running and operands["sum"].dtype is not running.dtype:
-        source.refuse("The max and the sum must have the same type.")
+    if running and types["max"].dtype.size_bytes == 1:
+        source.refuse(f"attnc cannot round a running max to {types['max'].dtype}.")
+    sum_type = operands["sum"].dtype if running else None
     with blamed_on(source):
         op = AttentionOp(
             *(q, k, v, out),
@@ -179,6 +185,8 @@ def _describe(
             names=names,
             regime=regime_for(math.prod(sizes[axis] for axis in roles.query), 1),
             running=running,
+            running_sum=None if running and sum_type is running.dtype else sum_type,
+            natural_max=bool(running) and first(find(source.tokens, "use_exp2")) in ("false", "0"),
         )
     advice, notes = read_schedule(source, axes, roles, static, has_scale="scale" in types)
     options = Options()

@@ -8,9 +8,8 @@ from attnc.calls.wrapper_graph import Node
 from attnc.frontends.mlir import shaping
 from attnc.frontends.mlir.draft import Draft
 from attnc.frontends.mlir.follow import Follower
-from attnc.frontends.mlir.lexer import first
 from attnc.frontends.mlir.structure import Definition
-from attnc.frontends.mlir.syntax import find, result_type
+from attnc.frontends.mlir.syntax import result_type
 from attnc.op.attention_op import Operand
 from attnc.op.formula import Formula
 
@@ -26,13 +25,7 @@ _LONGEST = 12
 
 def normalised(draft: Draft) -> Draft:
     """The same draft, if it is anything else."""
-    source, op = draft.source, draft.description.op
-    if not op.running:
-        return draft
-    plain = _as_plain(draft)
-    if plain is None and first(find(source.tokens, "use_exp2")) == "false":
-        source.refuse("attnc keeps a running max in log2 units, and this op has use_exp2 = false.")
-    return plain or draft
+    return (_as_plain(draft) if draft.description.op.running else None) or draft
 
 
 def _as_plain(draft: Draft) -> Draft | None:
@@ -72,7 +65,7 @@ def _as_plain(draft: Draft) -> Draft | None:
     note = f"{source} starts from a fresh state and {user} divides by its sum: plain attention."
     description = replace(
         draft.description,
-        op=replace(op, out=result, running=None),
+        op=replace(op, out=result, running=None, running_sum=None, natural_max=False),
         notes=(*draft.description.notes, note),
     )
     uses = {name: use for name, use in draft.uses.items() if not name.startswith("old_")}

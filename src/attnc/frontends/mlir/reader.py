@@ -1,46 +1,24 @@
-"""Find the attention ops in a file, and describe each."""
+"""Find the attention ops in a file, and the functions through which each can be run."""
 
 from __future__ import annotations
 
 import gc
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
 
-from attnc.calls.description import Description
 from attnc.errors import InputError
-from attnc.frontends.mlir.assemble import assemble
-from attnc.frontends.mlir.iree_ops import IREE_OPS, read_iree_op
-from attnc.frontends.mlir.lexer import Tokens, sections
-from attnc.frontends.mlir.normalise import normalised
-from attnc.frontends.mlir.structure import Module, Op
+from attnc.frontends.mlir.calling import DEEPEST_CALL, callee, reach
+from attnc.frontends.mlir.lexer import sections
+from attnc.frontends.mlir.sites import Site
+from attnc.frontends.mlir.structure import Module, Op, Shared
 from attnc.frontends.mlir.text import Text
-from attnc.frontends.mlir.torch_ops import TORCH_OPS, operator_name, read_torch_op
+from attnc.frontends.mlir.torch_ops import operator_name
 
 _ATTENTION = re.compile("attention|flash_attn|sdpa", re.IGNORECASE)
 _PATTERNS = ("transform.", "pdl.")
-
-
-class Site(NamedTuple):
-    """An attention op that has been found, but not yet read."""
-
-    op: Op
-    function: str
-    name: str
-    is_alone: bool  # in its function
-    notes: tuple[str, ...] = ()
-
-    def describe(self) -> Description:
-        name = operator_name(self.op)
-        if name not in IREE_OPS + TORCH_OPS:
-            known = ", ".join(IREE_OPS + TORCH_OPS)
-            self.op.refuse(f"attnc cannot compile {name}; it reads {known}.")
-        draft = normalised(read_iree_op(self.op)) if name in IREE_OPS else read_torch_op(self.op)
-        description = assemble(draft, self.name, is_alone=self.is_alone)
-        return replace(description, notes=(*description.notes, *self.notes))
+Calls = dict[Op, list[Op]]  # of each function
 
 
 @contextmanager
@@ -58,14 +36,17 @@ def _without_collection() -> Iterator[None]:
 @_without_collection()
 def find_sites(name: str, data: bytes) -> list[Site]:
     """In file order. Later passes cut an op into tiles, so of an IR dump the first copy counts."""
-    text, aliases = Text(name, data), dict[str, Tokens]()
+    text, shared = Text(name, data), Shared({}, {})
     groups: dict[object, list[Site]] = {}
     for tokens, is_dump in sections(text):
         found: dict[Op | None, list[Op]] = {}
-        for op in Module(text, tokens, aliases).body.walk():
+        calls: Calls = {}
+        for op in Module(text, tokens, shared).body.walk():
+            if called := callee(op):
+                calls.setdefault(called, []).append(op)
             if _ATTENTION.search(operator_name(op)) and not op.name.startswith(_PATTERNS):
                 found.setdefault(op.function, []).append(op)
-        copies = Counter[str]()
+        copies, entries = Counter[str](), _entries(found, calls)
         for function, ops in found.items():
             symbol = (function.symbol if function else "") or "attention"
             copies[symbol] += 1
@@ -74,8 +55,9 @@ def find_sites(name: str, data: bytes) -> list[Site]:
                 note = f"The dump prints {symbol} more than once; this is the first with the op."
                 groups[key] = [site._replace(notes=(note,)) for site in groups[key]]
             else:
+                callers = entries.get(function, ())
                 groups[key] = [
-                    Site(op, symbol, symbol if alone else f"{symbol}_{position}", alone)
+                    Site(op, symbol, symbol if alone else f"{symbol}_{position}", alone, callers)
                     for position, op in enumerate(ops)
                 ]
     if not groups:
@@ -83,4 +65,34 @@ def find_sites(name: str, data: bytes) -> list[Site]:
             f"{name}:1:1: There is no attention op in the file. If IREE has already decomposed "
             "it into matrix products, give an earlier phase."
         )
-    return sorted((site for sites in groups.values() for site in sites), key=lambda x: x.op.at)
+    return sorted(
+        (x.by_default() for sites in groups.values() for x in sites), key=lambda x: x.op.at
+    )
+
+
+def _entries(found: Mapping[Op | None, list[Op]], calls: Calls) -> dict[Op | None, tuple[Op, ...]]:
+    """For a function with one attention op, the others that run that op once, and no other."""
+    runs: dict[Op, Counter[Op]] = {}
+    for holder in filter(None, found):
+        level = Counter({holder: len(found[holder])})
+        for _ in range(DEEPEST_CALL + 2):  # recursion never ends; reading the function refuses it
+            above = Counter[Op]()
+            for function, count in level.items():
+                runs.setdefault(function, Counter())[holder] += count
+                for caller in filter(None, (op.function for op in calls.get(function, ()))):
+                    above[caller] += count
+            level = above
+        if level:
+            reach(next(iter(level)))
+    entries: dict[Op | None, tuple[Op, ...]] = {}
+    for function, counts in runs.items():
+        if counts.total() == 1 and (holder := next(iter(counts))) is not function:
+            entries[holder] = (*entries.get(holder, ()), function)
+    return entries
+
+
+def entered_at(sites: list[Site], wanted: str) -> list[Site]:
+    """With each op that the function `wanted` runs as part of that function."""
+    if any(site.op.function and site.op.function.symbol == f"{wanted}$async" for site in sites):
+        return sites  # it only waits for that one
+    return [site.through(wanted) for site in sites]

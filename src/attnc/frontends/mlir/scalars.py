@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from attnc.calls.mods import functions as f
+from attnc.calls.mods import real_functions as r
 from attnc.calls.mods.traced import Traced, kind_of
 from attnc.frontends.mlir.lexer import after, everything, first, inside
 from attnc.frontends.mlir.structure import Op
@@ -39,6 +40,11 @@ def _below(a: Traced, b: Traced) -> Traced:
     return result
 
 
+def _round_away(x: Traced) -> Traced:
+    is_half = f.eq(f.absolute(f.sub(x, f.trunc(x))), x.trace.const(0.5))
+    return f.where(is_half, f.add(f.trunc(x), f.sign(x)), f.round_to_even(x))
+
+
 def _same(x: Traced) -> Traced:
     return x
 
@@ -53,11 +59,18 @@ _FLOAT: dict[str, tuple[int, f.Function]] = {
     **{name: (1, getattr(f, name)) for name in ("exp", "exp2", "expm1", "tanh", "sqrt", "rsqrt")},
     **{name: (1, getattr(f, name)) for name in ("log", "log2", "log10", "log1p")},
     **{name: (1, getattr(f, name)) for name in ("floor", "ceil", "trunc")},
+    **{name: (1, getattr(f, name)) for name in ("sin", "cos", "atan", "erf", "erfc")},
+    **{name: (1, getattr(r, name)) for name in ("tan", "asin", "acos", "sinh", "cosh", "cbrt")},
+    **{name: (1, getattr(r, name)) for name in ("asinh", "acosh", "atanh")},
+    **{"atan2": (2, r.atan2), "copysign": (2, r.copysign), "round": (1, _round_away)},
+    "clampf": (3, lambda x, low, high: f.minimum(f.maximum(x, low), high)),
 }
 _INTEGER: dict[str, tuple[int, f.Function]] = {
     **{"addi": (2, f.add), "subi": (2, f.sub), "muli": (2, f.mul), "absi": (1, f.absolute)},
     **{"andi": (2, f.both), "ori": (2, f.either), "xori": (2, f.differ)},
     **{"shli": (2, f.shl), "shrsi": (2, f.shr), "maxsi": (2, f.maximum), "minsi": (2, f.minimum)},
+    "ipowi": (2, f.whole_power),
+    "ceildivui": (2, lambda a, b: f.neg(f.floordiv(f.neg(a), b))),
     **{"floordivsi": (2, f.floordiv), "remsi": (2, f.fmod)},
     **{"divui": (2, f.floordiv), "remui": (2, f.mod), "shrui": (2, f.shr)},
     "divsi": (2, f.divide_toward_zero),
@@ -70,7 +83,7 @@ _CASTS = (
     *("sitofp", "uitofp", "fptosi", "fptoui"),
 )
 _ROUNDINGS = ("downward", "upward", "toward_zero", "to_nearest_away", "roundingmode")
-_UNSIGNED = ("divui", "remui", "shrui", "extui", "index_castui", "uitofp")
+_UNSIGNED = ("divui", "ceildivui", "remui", "shrui", "extui", "index_castui", "uitofp")
 _ORDER: dict[str, f.Function] = {
     **{"eq": f.eq, "lt": f.lt, "le": f.le},
     **{"gt": lambda a, b: f.lt(b, a), "ge": lambda a, b: f.le(b, a)},

@@ -16,9 +16,11 @@ from attnc.calls.wrapper_graph import Node, Size
 from attnc.errors import UnsupportedError
 from attnc.frontends.mlir import scalars, shaping
 from attnc.frontends.mlir.bodies import Body
+from attnc.frontends.mlir.calling import is_straight
 from attnc.frontends.mlir.draft import Draft
 from attnc.frontends.mlir.follow import Follower
-from attnc.ir.dtypes import BY_NAME, F32
+from attnc.frontends.mlir.structure import Op
+from attnc.ir.dtypes import BOOL, BY_NAME, F32
 from attnc.op.formula import Formula
 
 _MOST_STEPS = 100
@@ -53,7 +55,12 @@ def read_scoring(draft: Draft, follower: Follower, mask: Node | None) -> Scoring
                 score = inliner.element(region, ())
         except UnsupportedError:
             source.refuse("The region rounds to an 8-bit float, which attnc cannot compile.")
+    if function := draft.mods.get("score_mod"):
+        score = _of_function(function, follower, inliner, plain)
     score, conditions = _without_hiding(score)
+    if function := draft.mods.get("mask_mod"):
+        visible = _of_function(function, follower, inliner, None)
+        conditions += [] if _is(visible, 1) else [visible]
     has_mask = False
     if mask is not None and (traced := inliner.mask(draft, mask)) is not None:
         has_mask = True
@@ -69,6 +76,28 @@ def read_scoring(draft: Draft, follower: Follower, mask: Node | None) -> Scoring
     captured = {name: node for node, name in inliner.numbers.items() if name in read}
     captured |= {f"table{slot}": node for node, slot in inliner.tables.items()}
     return Scoring(score_mod, mask_mod, captured, has_mask)
+
+
+def _of_function(
+    function: Op, follower: Follower, inliner: _Inliner, score: Traced | None
+) -> Traced:
+    """A score_mod or, with no `score`, a mask_mod. They take what FlexAttention's do."""
+    body, region = Body(follower.value), function.regions[-1]
+    arguments = [body.trace.add("score", "float")] if score else []
+    arguments += [body.trace.add("coordinate", "int", detail=x) for x in ("b", "h", "p", "key")]
+    if len(region.arguments) != len(arguments) or not is_straight(function):
+        function.refuse(
+            f"@{function.symbol} must be one block that takes {'the score, ' * bool(score)}the "
+            "batch, the head, the query and the key. Tensors that it captured are not in the file."
+        )
+    returned, kind = body.run_region(region, arguments), "float" if score else "bool"
+    if [x.kind for x in returned] != [kind]:
+        function.fail(f"@{function.symbol} must return one {kind}.")
+    node = body.node(returned[0], F32 if score else BOOL, ())
+    try:
+        return inliner.inline(node, (), score) if node.kind == "map" else inliner.element(node, ())
+    except UnsupportedError:
+        function.refuse(f"@{function.symbol} rounds to an 8-bit float, which attnc cannot compile.")
 
 
 def _odd(x: Traced) -> Traced:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from attnc.calls.wrapper_graph import Node, Size, Values, in_order
+from attnc.errors import UnsupportedError
 from attnc.frontends.mlir.structure import Op
 from attnc.frontends.mlir.syntax import Type
 from attnc.ir.dtypes import I64, DType
@@ -99,6 +100,60 @@ def spread(source: Node, dims: Sequence[int], shape: Sequence[Size]) -> Node:
     if list(dims) == list(range(len(shape))) and tuple(shape) == source.shape:
         return source
     return Node("spread", source.dtype, tuple(shape), (source,), tuple(dims))
+
+
+def common_shape(nodes: Sequence[Node]) -> list[Size]:
+    """By torch's rule. A dynamic size is not 1, as its exporter assumes."""
+    shape: list[Size] = [1] * max(len(node.shape) for node in nodes)
+    for node in nodes:
+        for dim, size in enumerate(node.shape, len(shape) - len(node.shape)):
+            if size != 1 and (shape[dim] == 1 or isinstance(size, int)):
+                shape[dim] = size
+    return shape
+
+
+def broadcast(source: Node, shape: Sequence[Size]) -> Node:
+    if len(source.shape) > len(shape):
+        raise UnsupportedError
+    sizes = enumerate(source.shape, len(shape) - len(source.shape))
+    kept = {dim: size for dim, size in sizes if size != 1 or shape[dim] == 1}
+    return spread(reshape(source, list(kept.values())), list(kept), shape)
+
+
+def filled(value: float, dtype: DType, shape: Sequence[Size]) -> Node:
+    return spread(scalar(value, dtype), (), shape)
+
+
+def repeated(source: Node, dim: int, times: Size) -> Node:
+    """Each entry along `dim`, so many times in a row."""
+    before, size, after = source.shape[:dim], source.shape[dim], source.shape[dim:][1:]
+    dims = [n + (n > len(before)) for n in range(len(source.shape))]
+    apart = spread(source, dims, [*before, size, times, *after])
+    return reshape(apart, [*before, product([size, times]), *after])
+
+
+def cut(source: Node, dim: int, start: int, size: Size, step: int = 1) -> Node:
+    shape, cuts = list(source.shape), [(0, 1)] * len(source.shape)
+    shape[dim], cuts[dim] = size, (start, step)
+    if tuple(shape) == source.shape and cuts[dim] == (0, 1):
+        return source
+    return Node("slice", source.dtype, tuple(shape), (source,), tuple(cuts))
+
+
+def total(sizes: Sequence[Size]) -> Size:
+    result: Size = sum(size for size in sizes if isinstance(size, int))
+    for size in sizes:
+        if isinstance(size, Node):
+            result = size if result == 0 else _arithmetic("add", result, size)
+    return result
+
+
+def joined(parts: Sequence[Node], dim: int) -> Node:
+    shape = list(parts[0].shape)
+    if any(len(x.shape) != len(shape) or x.dtype is not parts[0].dtype for x in parts):
+        raise UnsupportedError
+    shape[dim] = total([x.shape[dim] for x in parts])
+    return Node("concat", parts[0].dtype, tuple(shape), tuple(parts), dim % len(shape))
 
 
 def transpose(source: Node, order: Sequence[int]) -> Node:

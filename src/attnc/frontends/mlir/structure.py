@@ -38,16 +38,26 @@ class BadName(InputError):
     """Unlike a fault inside an op that could be left out, this one is always reported."""
 
 
+class Shared(NamedTuple):
+    """From every section of a file, for one that lacks its own, as the parts of an IR dump do."""
+
+    aliases: dict[str, Tokens]  # and resources
+    functions: dict[str, Op]
+
+
 class Module:
     """One section of a file."""
 
-    def __init__(self, text: Text, tokens: Tokens, shared: dict[str, Tokens]) -> None:
-        """`shared` gathers every section's aliases and resources, for one that lacks its own."""
-        self.text = text
-        self.aliases = ChainMap({}, shared)
+    def __init__(self, text: Text, tokens: Tokens, shared: Shared) -> None:
+        self.text, self.shared = text, shared
+        self.aliases = ChainMap({}, shared.aliases)
         self.redefinitions: dict[Definition | str, Token] = {}  # of values, and of aliases
+        self.reaches: dict[Op, tuple[int, int]] = {}  # of functions; see `calling.reach`
         self.body = Region(self, None, tokens)
-        shared.update(self.aliases.maps[0])
+        shared.aliases.update(self.aliases.maps[0])
+        # By the region that declares them, and their names.
+        self.functions = {(x.region, x.symbol): x for x in self.body.walk() if x.name in FUNCTIONS}
+        shared.functions.update({name: op for (_, name), op in self.functions.items()})
 
     @cached_property
     def globals(self) -> dict[str, Op]:
@@ -94,7 +104,8 @@ class Definition(NamedTuple):
 
 class Region:
     def __init__(self, module: Module, parent: Op | None, tokens: Tokens) -> None:
-        self.module, self.parent = module, parent
+        self.module, self.parent, self.tokens = module, parent, tokens
+        self.caller: Op | None = None  # of a function's body that was copied for one call
         self.ops: list[Op] = []
         self.arguments: list[Tokens] = []  # each is `%name : type`
         self.definitions: dict[str, Definition] = {}
@@ -171,6 +182,7 @@ class Op:
         self.names: list[Token] = []  # of its results; `%a:2` is one name
         self.result_count = 0
         self.regions: list[Region] = []
+        self.called: Region | None = None  # a call's own copy of its function's body
         self.header = [token for token in rest if not self._take_regions(token)]
         if self.name in FUNCTIONS and self.regions and not self.is_generic:
             self.regions[-1].declare(inside(self.header, "("))

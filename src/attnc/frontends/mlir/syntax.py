@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 from attnc.calls.type_names import (
@@ -18,6 +19,13 @@ from attnc.frontends.mlir.structure import Op
 from attnc.ir.dtypes import BOOL, F64, I64, DType
 
 _SCALARS = {**ELEMENT_TYPES, "!torch.float": F64, "!torch.int": I64, "!torch.bool": BOOL}
+MUTABLE = ("!torch.tensor", "memref")
+_MEANINGFUL = re.compile(
+    "causal|mask|scale|window|cap\\b|dropout|bias|alibi|sink|transpose|head|gqa|group|rotary|rope"
+    "|softmax|exp2|offset|_mod|_fn|seq|quant|layout|logit|temperature",
+    re.IGNORECASE,
+)
+_MOST_NAMED = 12
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -40,9 +48,9 @@ def parse_type(op: Op, tokens: Tokens) -> Type:
     name, words = first(tokens), split(inside(tokens[1:2], "<"))
     if name in _SCALARS:
         return Type(_SCALARS[name])
-    if name == "tensor" and words:
+    if name in ("tensor", "memref") and words:
         spelling = "".join(token.text for token in words[0])
-    elif name == "!torch.vtensor" and len(words) == 2 and first(words[0]) == "[":
+    elif name in ("!torch.vtensor", "!torch.tensor") and len(words) == 2 and first(words[0]) == "[":
         sizes = split(words[0][0].inside)
         spelling = "x".join(map(first, [*sizes, words[1]]))
     else:
@@ -107,10 +115,28 @@ def attributes(op: Op) -> dict[str, Tokens]:
     """Whether in `{...}`, `<...>` or `<{...}>`."""
     found: dict[str, Tokens] = {}
     for before, token in zip([None, *op.tokens], op.tokens, strict=False):
-        is_of_a_type = before and (before.text == "tensor" or before.text[0] in "!#")
+        is_of_a_type = before and (before.text in ("tensor", "memref") or before.text[0] in "!#")
         if token.text == "{" or (token.text == "<" and not is_of_a_type):
             found |= entries(token.inside)
     return found
+
+
+def ignored(op: Op, known: Collection[str]) -> list[str]:
+    """A note on its other attributes. MLIR lets tools attach any, and they change no result.
+
+    But an op may have gained an attribute of its own, so one that looks like that is refused.
+    """
+    own = entries(op.tokens[0].inside) if first(op.tokens) == "<" else {}
+    if op.is_generic and first(op.tokens[1:]) == "<":
+        own = entries(op.tokens[1].inside)
+    others = [name for name in attributes(op) if name not in known and "." not in name]
+    for name in others:
+        if name in own or _MEANINGFUL.search(name):
+            op.refuse(f"attnc does not know what the attribute {name[:60]!r} means.")
+    listed = ", ".join(repr(name[:60]) for name in others[:_MOST_NAMED])
+    return [f"These attributes were taken to have no effect on the result: {listed}."] * bool(
+        others
+    )
 
 
 def entries(tokens: Tokens) -> dict[str, Tokens]:

@@ -118,16 +118,18 @@ def run(
     if emulate and math.prod(map(call.count, call.op.roles[:4])) > _MOST_EMULATED:
         tell("note: Emulating these sizes will take minutes or more; a few hundred keys suit it.")
     raw = kernel._plan(call).run()
-    results, done = _several(finish(raw)), time.perf_counter()
+    done, verdicts = time.perf_counter(), {}
+    if check:  # before the function overwrites anything
+        named = dict(zip(call.op.results, _several(raw), strict=True))
+        verdicts["check"] = against_reference(call, named, kernel._compiled.target)
+    results, wiring = _several(finish(raw)), kernel._description.wiring
+    if wiring and wiring.results:
+        results += tuple(arrays[place] for place in wiring.overwritten)
     if max(len(outputs), len(expected)) > len(results):
         raise InputError(
             f"There are {len(results)} results; give --output and --expected_output at most once "
             "for each."
         )
-    verdicts = {}
-    if check:
-        named = dict(zip(call.op.results, _several(raw), strict=True))
-        verdicts["check"] = against_reference(call, named, kernel._compiled.target)
     for position, (text, result) in enumerate(zip(expected, results, strict=False)):
         if text != "(ignored)":
             wanted = parse_tensor("--expected_output", text, element_type("out", result.dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from attnc.calls.kernel import Kernel
 from attnc.calls.saved.folder import files_in, folders_in, read
 from attnc.errors import DeviceError, InputError
 from attnc.frontends.mlir import read_bytes
-from attnc.frontends.mlir.reader import find_sites
+from attnc.frontends.mlir.reader import entered_at, find_sites
 from attnc.ir.dtypes import Array
 from attnc.op.attention_op import GROUP, Operand
 from attnc.op.schedule import Schedule
@@ -61,7 +62,22 @@ class Job:
     def with_inputs(self, texts: Sequence[str]) -> tuple[Job, list[Array]]:
         """The inputs that were given, or else seeded random ones; and the job tuned for them."""
         described = self.description
+        try:
+            return self._with_inputs(texts)
+        except InputError as error:
+            if described.inner:
+                with contextlib.suppress(InputError):
+                    inner = Job(self.settings, _adjusted(described.inner, self.settings))
+                    found = inner._with_inputs(texts)
+                    tell(f"warning: {described.inner.in_place_of(described)}")
+                    return found
+            raise described.with_signature(error) from None
+
+    def _with_inputs(self, texts: Sequence[str]) -> tuple[Job, list[Array]]:
+        described = self.description
         inputs = _parsed_inputs(described, texts) if texts else random_inputs(described)
+        for place in described.wiring.overwritten if described.wiring else ():
+            inputs[place] = inputs[place].copy()  # what was read from a file cannot be written
         sizes = described.bind(inputs, {}, refit=not self.loaded).call.sizes
         if described.dynamic and not texts:
             listed = ",".join(f"{name}={sizes[x]}" for name, x in _dims_names(described).items())
@@ -82,9 +98,8 @@ def _for_emulation(loaded: Kernel) -> Kernel:
 def _parsed_inputs(described: Description, texts: Sequence[str]) -> list[Array]:
     arguments = described.arguments
     if len(texts) != len(arguments):
-        wanted = ", ".join(f"{each.name}: {each}" for each in arguments)
         raise InputError(
-            f"{described.name} takes {len(arguments)} inputs ({wanted}), and --input was given "
+            f"{described.name} takes {len(arguments)} inputs, and --input was given "
             f"{len(texts)} times."
         )
     return [
@@ -112,6 +127,7 @@ def _from_mlir(settings: Settings) -> list[Description]:
         sites = find_sites("<stdin>", sys.stdin.buffer.read() if sys.stdin else b"")
     else:
         sites = find_sites(settings.source, read_bytes(settings.source))
+    sites = entered_at(sites, (settings.function or "").removeprefix("@"))
     chosen = _chosen(settings, [site.function for site in sites])
     return [sites[position].describe() for position in chosen]
 

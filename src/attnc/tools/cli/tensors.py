@@ -29,7 +29,7 @@ def parse_type(text: str) -> tuple[tuple[int, ...], DType] | None:
 
 def parse_tensor(flag: str, text: str, wanted: DType | None) -> Array:
     """`wanted` is the type of a file that does not say its own, as NumPy's do not for bf16."""
-    text = text.strip().strip("\"'")
+    text = text.strip().strip("\"'").removeprefix("&")  # which marks storage for a result
     try:
         if text.startswith("@"):
             return _from_npy(Path(text[1:]), wanted)
