@@ -93,17 +93,19 @@ class _Liveness:
         return live
 
     def _record(self, nest: Nest, live: set[Buffer]) -> None:
+        writes = nest.writes
+        in_use = live | writes | set(nest.sources.values())
         for sink in nest.sinks:
             if sink.into is None:
                 continue
             spare = nest.pointwise - live if sink.op is None and not sink.into.packing else set()
-            spare |= {nest.copied} if nest.copied else set()
-            for other in (live | nest.writes | set(nest.sources.values())) - {sink.into}:
-                table = self.touches if other in spare - nest.writes else self.clashes
+            spare = (spare | ({nest.copied} if nest.copied else set())) - writes
+            for other in in_use - {sink.into}:
+                table = self.touches if other in spare else self.clashes
                 table[sink.into].add(other)
                 table[other].add(sink.into)
         if nest.landing:
-            for other in (live | nest.writes | set(nest.sources.values())) - {nest.landing}:
+            for other in in_use - {nest.landing}:
                 self.clashes[nest.landing].add(other)
                 self.clashes[other].add(nest.landing)
 
