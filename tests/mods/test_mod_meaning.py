@@ -8,7 +8,7 @@ import torch
 from support.accuracy import check, plain
 from support.arrays import as_numpy, as_torch, qkv
 from support.marks import first, thorough
-from support.random_mods import Expressions, Masks
+from support.random_mods import Expressions, Masks, function_misses
 from support.running import emulated, interpreted
 
 import attnc
@@ -219,6 +219,25 @@ def test_random_masks_skip_only_the_tiles_that_they_hide(library, run, seeds):
         np.testing.assert_array_equal(found.ravel() > 0, kept, f"{seed}: {text}")
 
 
+_OF_ONE = "abs sign square exp log1p sqrt sin tanh arctan arcsinh sinc deg2rad isinf nan_to_num"
+_ACTIVATIONS = "relu relu6 leaky_relu hardtanh softsign silu gelu logsigmoid softplus sigmoid"
+_OF_TWO = "ldexp isclose hypot arctan2 logaddexp heaviside fmax"
+
+
+@pytest.mark.parametrize(
+    ("module", "names", "count"),
+    [
+        *((x, _OF_ONE, 1) for x in (torch, np)),
+        (torch.nn.functional, _ACTIVATIONS, 1),
+        *(thorough(x, _OF_TWO, 2) for x in (torch, np)),
+    ],
+    ids=["torch", "numpy", "activations", "torch of two", "numpy of two"],
+)
+def test_functions_of_every_type_give_their_librarys_type(module, names, count):
+    library = np if module is np else torch
+    assert not function_misses(library, [getattr(module, x) for x in names.split()], count)
+
+
 @pytest.mark.parametrize("library", LIBRARIES.values(), ids=LIBRARIES)
 def test_common_mods_name_no_type_and_so_compute_in_that_of_the_sums(library):
     wrap = as_torch if library is torch else np.array
@@ -272,6 +291,8 @@ class TestClampedLookUps:
             (lambda p, key: key, {"kv_lengths": [20, 7]}, 0),
             (lambda p, key: key, {"kv_lengths": [3, 21]}, 1),
             (lambda p, key: key.clamp(max=19) + (key - key), {}, 0),
+            (lambda p, key: key.int() + 1, {}, 1),
+            (lambda p, key: (key.byte() * 128 + 1).long() // 16, {}, 0),
             (lambda p, key: (p - key).abs() // 2 + 6, {}, 1),
         ],
     )

@@ -4,6 +4,7 @@ Each step is tried on whole arrays first, and is dropped if the library refuses 
 result open. So the library alone says what an expression means.
 """
 
+import itertools
 import operator
 import warnings
 from typing import NamedTuple
@@ -209,6 +210,39 @@ class Masks(Expressions):
             return compare(function(self._leaves_at(p, key, table)), bound)
 
         return Expression(f"{name}({text}, {bound!r})", mask_mod, as_numpy(kept))
+
+
+def function_misses(library, functions, count):
+    """Each of the functions and types of operands for which `reference` is not the library."""
+    wrap, table = (as_torch, lambda x: x) if library is torch else (np.asarray, attnc.table)
+    numbers = np.array([0, 1, 2, 3, 5, -1, -2, -7, 0.5, -0.25, 1.5, 2.5, 100, 11, -100, 127])
+    q, wrong = wrap(np.zeros((len(numbers), 1))), []
+
+    def array(name, turn):
+        values = np.roll(numbers, turn).astype(int if "int" in name else float)
+        return wrap(values.astype(getattr(ml_dtypes, name, name)))
+
+    for function, *types in itertools.product(functions, *[TYPES[library]] * count):
+        operands = [array(name, 3 * at) for at, name in enumerate(types)]
+        try:
+            with np.errstate(all="ignore"):
+                expected = function(*operands)
+        except (TypeError, RuntimeError):
+            continue
+
+        def score_mod(score, b, h, p, key, function=function, operands=operands, wanted=expected):
+            found = function(*(table(x)[p] for x in operands))
+            assert found.dtype == wanted.dtype, (function, [x.dtype for x in operands])
+            return found.double() if library is torch else found.astype(float)
+
+        found = as_numpy(attnc.reference(q, q[:1], q[:1], score_mod=score_mod, return_lse=True)[1])
+        exact = as_numpy(expected)
+        eps = 1e-16 if exact.dtype.kind in "biu" else float(ml_dtypes.finfo(exact.dtype).eps)
+        exact = exact.astype(float)
+        is_near = np.isclose(found, exact, 16 * eps, 2 * eps, equal_nan=True)
+        if not (is_near | (exact == np.inf) & ~(found < 6e4)).all():  # an lse keeps no infinity
+            wrong.append((function.__name__, *types))
+    return wrong
 
 
 def _is_tame(operands, result):

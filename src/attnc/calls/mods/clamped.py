@@ -15,6 +15,7 @@ from typing import Any
 
 from attnc.calls.call import Call
 from attnc.calls.indexing import extremes
+from attnc.ir.dtypes import BY_NAME, U64
 from attnc.op.formula import Formula
 from attnc.runtime.binder import effect, largest
 
@@ -55,11 +56,11 @@ def _coordinates_used(formula: Formula) -> dict[int, set[str]]:
     """For each integer that follows from coordinates and numbers alone."""
     uses: dict[int, set[str]] = {}
     for at, term in enumerate(formula):
-        if term.kind != "int" or term.type or not uses.keys() >= set(term.inputs):
+        if term.kind != "int" or term.type is U64 or not uses.keys() >= set(term.inputs):
             continue
         if term.name == "coordinate":
             uses[at] = {str(term.detail)}
-        elif term.name in (*_RULES, "const", "number"):
+        elif term.name in (*_RULES, "const", "number", "narrow"):
             uses[at] = set().union(*(uses[each] for each in term.inputs))
     return uses
 
@@ -96,7 +97,11 @@ def _value(formula: Formula, last: int, leaves: Mapping[Any, Any]) -> Any:
         if not inputs:
             return detail if name == "const" else leaves[detail]
         if at not in values:
-            values[at] = _RULES[name](*map(of, inputs))
+            value = of(*inputs) if name == "narrow" else _RULES[name](*map(of, inputs))
+            if detail:  # it wraps to this type
+                low, high = BY_NAME[str(detail)].limits
+                value = (value - low) % (high - low + 1) + low
+            values[at] = value
         return values[at]
 
     return of(last)

@@ -217,7 +217,7 @@ divide, floordiv = _quick("div", _scaling(f.divide, "quotient")), _scaling(f.flo
 maximum, minimum = elementwise(f.maximum, 2), elementwise(f.minimum, 2)
 absolute = elementwise(lambda x: x if x.kind == "bool" else f.absolute(x), 1)
 invert = elementwise(f.invert, 1)
-exp, log, sqrt, tanh = map(primitive, ("exp", "log", "sqrt", "tanh"))
+exp, exp2, log, sqrt, tanh, sin = map(primitive, ("exp", "exp2", "log", "sqrt", "tanh", "sin"))
 
 
 def divide_number(x: Any, number: Any) -> StandIn:

@@ -128,6 +128,30 @@ def _log10(x: Any) -> StandIn:
     return real(r.exact_log10 if e.common(e.operands(x), "real").dtype is F64 else f.log10)(x)
 
 
+def _ldexp(x: Any, other: Any) -> StandIn:
+    value, exponent = e.operands(x, other)
+    is_scaled = value.typed.dtype.is_float or not value.trace.dialect.is_torch
+    if exponent.typed.dtype.is_float or not is_scaled:
+        return e.mul(value, e.power(2.0, exponent))
+    dtype = value.trace.dialect.floating(value.typed.dtype)
+    whole = e.minimum(e.converted(exponent, I64), 2046)
+    result, half = e.converted(value, F64), _shr(whole, 1)
+    for part in (half, e.sub(whole, half)):  # a single power may leave the range
+        result = e.mul(result, e.exp2(e.converted(part, F64)))
+    return e.converted(result, dtype, stated=True)
+
+
+def _numpy_sinc(x: Any) -> StandIn:
+    angle = e.mul(x, math.pi)
+    return e.where(e.eq(x, 0), 1, e.divide(e.sin(angle), angle))
+
+
+def _hardtanh(x: Any, min_val: float = -1, max_val: float = 1) -> StandIn:
+    if not _dtype_of(x).is_float:
+        return e.converted(_clamp(x, int(min_val), int(max_val)), _dtype_of(x))
+    return _with_settings(r.hardtanh, low=min_val, high=max_val)(x)
+
+
 def _numpy_reciprocal(x: Any) -> StandIn:
     if _dtype_of(x).is_float:
         return real(f.reciprocal)(x)
@@ -195,6 +219,7 @@ def _detach(x: Any) -> StandIn:
 
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> StandIn:
     x, y = e.operands(a, b)
+    y = e.converted(y, y.trace.dialect.floating(y.typed.dtype, divides=True))
     gap = e.absolute(e.sub(x, y))
     is_near = e.le(gap, e.add(e.mul(e.absolute(y), rtol), atol))
     return e.either(e.eq(x, y), e.both(is_near, e.lt(gap, math.inf)))
@@ -360,7 +385,8 @@ _REAL: dict[str, Callable[..., Any]] = {
     "arctan": e.primitive("atan"),
     "atan2 arctan2": real(r.atan2, 2),
     "log10": _log10,
-    "ldexp": lambda x, other: e.mul(x, e.power(operand(trace_of(x, other), 2.0), other)),
+    "ldexp": _ldexp,
+    "numpy.sinc": _numpy_sinc,
     "xlogy": real(r.xlogy(f.log), 2),
     "xlog1py": real(r.xlogy(f.log1p), 2),
     "logit": _logit,
@@ -369,7 +395,7 @@ _REAL: dict[str, Callable[..., Any]] = {
     "rad2deg degrees": elementwise(lambda x: r.times(x, 180 / math.pi), 1, "real"),
 }
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    **_real_ones(r, "silu mish selu softsign hardsigmoid hardswish"),
+    **_real_ones(r, "silu mish selu hardsigmoid hardswish"),
     **{x: elementwise(getattr(r, x), 1, rounds_once=True) for x in ("relu", "relu6")},
     "sigmoid expit": real(r.sigmoid),
     "logsigmoid log_sigmoid": real(r.logsigmoid),
@@ -381,7 +407,8 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "prelu": real(r.leaky_relu, 2),
     "elu": _with_settings(r.elu, alpha=1.0),
     "celu": _with_settings(r.celu, alpha=1.0),
-    "hardtanh": _with_settings(r.hardtanh, min_val=-1.0, max_val=1.0),
+    "hardtanh": _hardtanh,
+    "softsign": lambda x: e.divide(x, e.add(e.absolute(x), 1)),
     "hardshrink": _with_settings(r.hardshrink, lambd=0.5),
     "softshrink": _with_settings(r.softshrink, lambd=0.5),
     "tanhshrink": lambda x: e.sub(x, e.tanh(x)),

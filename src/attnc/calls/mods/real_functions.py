@@ -28,6 +28,7 @@ from attnc.calls.mods.functions import (
     maximum,
     minimum,
     mul,
+    ne,
     neg,
     reciprocal,
     round_to_even,
@@ -102,7 +103,12 @@ def logaddexp2(x: Traced, y: Traced) -> Traced:
 
 
 def xlogy(logarithm: Function) -> Function:
-    return lambda x, y: where(both(equals(x, 0.0), eq(y, y)), x, mul(x, logarithm(y)))
+    def apply(x: Traced, y: Traced) -> Traced:
+        product = mul(x, logarithm(y))
+        is_lost = both(both(equals(x, 0.0), eq(y, y)), ne(product, product))
+        return where(is_lost, x.trace.const(0.0), product)
+
+    return apply
 
 
 def hypot(x: Traced, y: Traced) -> Traced:
@@ -235,10 +241,6 @@ def gelu_by_tanh(x: Traced) -> Traced:
 
 def mish(x: Traced) -> Traced:
     return mul(x, tanh(softplus(x)))
-
-
-def softsign(x: Traced) -> Traced:
-    return divide(x, _plus(absolute(x), 1.0))
 
 
 def leaky_relu(x: Traced, slope: Traced) -> Traced:
