@@ -110,6 +110,39 @@ def checkpointed(reentrant):
     return program
 
 
+def heads_inside(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def edited_after_no_grad(x):
+    out = inside(torch.no_grad)(heads_inside(x))
+    return gradients_of(out.detach_().mul_(x.requires_grad_()), x)
+
+
+class Recomputing(torch.autograd.Function):
+    """Calls attention in its backward pass, as a reversible layer does."""
+
+    @staticmethod
+    def forward(_, x):
+        return attend(heads_inside(x))
+
+    @staticmethod
+    def backward(_, gradient):
+        return attend(gradient)
+
+
+def ensemble(x):
+    torch.manual_seed(0)
+    layers = [torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0) for _ in range(2)]
+    run = torch.vmap(lambda state: torch.func.functional_call(layers[0], state, x[0]))
+    return run(torch.func.stack_module_state(layers))
+
+
+def in_a_region(x):
+    region = torch.compiler.nested_compile_region(lambda y: attend(y))
+    return compiled(lambda y: region(region(y)))(x)
+
+
 OURS = {
     "eager": (attend, 1),
     "again": (lambda x: [attend(x) for _ in range(3)], 3),
@@ -120,6 +153,12 @@ OURS = {
     "flash back end": (inside(lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)), 1),
     "saved on the host": (trained(inside(torch.autograd.graph.save_on_cpu)), 1),
     "causal bias": (with_lower_right, 1),
+    "edited after no_grad": (edited_after_no_grad, 1),
+    "autograd function": (trained(Recomputing.apply), 2),
+    "anomaly detection": (
+        inside(lambda: torch.autograd.set_detect_anomaly(True), trained(attend)),
+        1,
+    ),
     "thread": (in_a_thread, 1),
     "grad": (torch.func.grad(loss), 1),
     "vmap": (lambda x: torch.vmap(attend)(torch.stack([x, 2 * x])), 1),
@@ -136,6 +175,22 @@ OURS_AND_SLOW = {
     "compiled vmap": (lambda x: compiled(torch.vmap(attend))(torch.stack([x, 2 * x])), 1),
     "compiled on a default device": (
         inside(lambda: torch.device("cpu"), lambda x: compiled(attend)(x)),
+        1,
+    ),
+    "compiled autograd function": (
+        lambda x: trained(compiled(lambda y: Recomputing.apply(y)))(x),
+        2,
+    ),
+    "compiled region": (trained(in_a_region), 2),
+    "patched inside a graph": (
+        lambda x: torch.compile(inside(patch), backend="aot_eager")(x) if patched() else attend(x),
+        1,
+    ),
+    "ensemble": (ensemble, 1),
+    "vectorised jacobian": (
+        lambda x: torch.autograd.functional.jacobian(
+            lambda y: attend(y).sum((1, 2, 3)), x, vectorize=True
+        ),
         1,
     ),
     "a break in the graph": (with_a_break, 1),
@@ -163,6 +218,17 @@ def test_autocast_is_ours():
     program = inside(lambda: torch.autocast("cpu"))
     assert compare(program, 3e-2).served == 1
     assert patch()(program)(*tensors(SHAPE)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("form", ["plain", "learned bias", "3D mask", "strided keys", "strided"])
+def test_the_result_lies_in_memory_as_without_the_patch(form):
+    q, bias = tensors(SHAPE, (4, 20, 20))
+    q = q.contiguous(memory_format=torch.channels_last) if form == "strided" else heads_inside(q)
+    k = q.mT.contiguous().mT if form == "strided keys" else q
+    mask = {"learned bias": bias[0].requires_grad_(), "3D mask": bias}.get(form)
+    with patch(strict=True):
+        found = F.scaled_dot_product_attention(q, k, q, mask)
+    torch.testing.assert_close(found, TORCH_SDPA(q, k, q, mask), check_stride=True)
 
 
 class Logging(TorchFunctionMode):
@@ -247,6 +313,17 @@ def selectively_checkpointed(x):
     return checkpoint(attend, x, use_reentrant=False, context_fn=contexts)
 
 
+def dual_after_compiling(x):
+    graph = compiled(attend, "eager")
+    graph(x[0])
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(graph(forward_ad.make_dual(x[0], x[1])))
+
+
+def math_back_end():
+    return sdpa_kernel(SDPBackend.MATH)
+
+
 def on_another(graph, x):
     """A graph must hold nothing of attnc, and nothing of its example."""
     assert not re.search(r"attnc(::|\.)attention", str(graph.graph))
@@ -260,6 +337,14 @@ def exported(strict):
         return on_another(graph.module(), x)
 
     return program
+
+
+def exported_with_a_bias(x):
+    from torch.nn.attention.bias import causal_lower_right
+
+    block, bias = Block(), causal_lower_right(18, 20)
+    block.forward = lambda y: F.scaled_dot_product_attention(y[:, :, :18], y, y, bias)
+    return torch.export.export(block, (x,)).module()(x.flip(0))
 
 
 def through_onnx(dynamo, first=lambda block, x: block):
@@ -289,7 +374,20 @@ THEIRS = {
     "wrapper subclass": (wrapped, "tensor subclass"),
     "jagged": (nested(torch.jagged), "nested tensor"),
     "nested": (nested(torch.strided), "nested tensor"),
-    "penalty": (penalty(inside(lambda: sdpa_kernel(SDPBackend.MATH))), "math back end"),
+    "penalty": (penalty(inside(math_back_end)), "math back end"),
+    "causal bias on the math back end": (inside(math_back_end, with_lower_right), "math back end"),
+    "subclass on the math back end": (
+        inside(math_back_end, lambda x: attend(x.as_subclass(Doubling)).data),
+        "math back end",
+    ),
+    "vmap under autocast": (
+        inside(lambda: torch.autocast("cpu"), torch.vmap(attend)),
+        "vmap under autocast",
+    ),
+    "make_fx above autograd": (
+        lambda x: on_another(make_fx(attend, pre_dispatch=True)(x), x),
+        "dispatch mode",
+    ),
     "dual": (dual, "forward-mode derivative"),
     "jvp": (lambda x: torch.func.jvp(attend, (x[0],), (x[1],)), "forward-mode derivative"),
     "hessian": (lambda x: torch.func.hessian(loss)(x[0, :1, :3, :2]), "forward-mode derivative"),
@@ -317,6 +415,7 @@ THEIRS_AND_SLOW = {
         lambda x: compiled(attend, "eager")(x.as_subclass(Doubling)).data,
         "tensor subclass",
     ),
+    "exported causal bias": (exported_with_a_bias, "torch.export"),
     "strict export": (exported(True), "torch.export"),
     "ONNX": (through_onnx(True), "ONNX export"),
     "ONNX of an export": (
@@ -324,7 +423,7 @@ THEIRS_AND_SLOW = {
         "torch.export",
     ),
     "compiled math": (
-        lambda x: compiled(inside(lambda: sdpa_kernel(SDPBackend.MATH)))(x),
+        lambda x: compiled(inside(math_back_end))(x),
         "math back end",
     ),
     "compiled jvp": (
@@ -353,9 +452,29 @@ def test_other_calls_are_torchs_and_are_counted(name):
             program(*tensors(SHAPE))
 
 
+@pytest.mark.thorough
+def test_a_compiled_function_is_traced_again_for_tangents():
+    calls = compare(dual_after_compiling)
+    assert (calls.served, calls.passed) == (1, {"forward-mode derivative": 1})
+
+
+class Holding(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = F.scaled_dot_product_attention
+
+    def forward(self, x):
+        return self.attention(x, x, x.sin(), is_causal=True, scale=0.5)
+
+
+def test_a_function_that_is_kept_beyond_the_block_is_torchs():
+    (x,), module = tensors(SHAPE), patch()(Holding)()
+    assert_close(penalty(module)(x[0]), penalty(Holding())(x[0]), 0)
+
+
 def test_torchscript_compiles_torchs_function():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
-    for module, pick in [(Block(), ...), (layer, 0)]:
+    for module, pick in [(Block(), ...), (layer, 0), (patch()(Holding)(), ...)]:
         with patch():
             scripted = torch.jit.script(module)
         torch.jit.save(scripted, io.BytesIO())
@@ -384,13 +503,20 @@ def test_export_with_a_batch_that_hangs_on_data(strict, ours):
 
 def with_bias(x):
     bias = x[0, :, :, :1] * x[1, :, None, :, 0]
-    q = x.transpose(1, 2).contiguous().transpose(1, 2)
+    q = heads_inside(x)
     return F.scaled_dot_product_attention(q, x[:, :2].cos(), x[:, 2:], bias, enable_gqa=True)
 
 
 def with_a_blind_row(x):
     visible = torch.ones(20, 20, dtype=torch.bool).tril(-1)
     return F.scaled_dot_product_attention(x[0], x[1], x[0].sin(), visible, scale=0.4)
+
+
+def with_a_dual_gradient(x):
+    out = attend(y := x[0].requires_grad_())
+    with forward_ad.dual_level():
+        (found,) = torch.autograd.grad(out, y, forward_ad.make_dual(x[0], x[1]))
+        return forward_ad.unpack_dual(found)
 
 
 @pytest.mark.parametrize(
@@ -403,12 +529,21 @@ def with_a_blind_row(x):
         torch.func.grad(lambda x: torch.func.grad(loss)(x[0]).square().sum()),
         trained(lambda x: torch.func.grad(loss)(x[0])),
         lambda x: torch.autograd.functional.jvp(attend, x[0], x[1]),
+        with_a_dual_gradient,
+        lambda x: torch.func.jvp(torch.func.vjp(attend, x[0])[1], (x[0],), (x[1],)),
         lambda x: torch.func.jacrev(torch.func.jacrev(loss))(x[0, :1, :3]),
     ],
 )
 def test_second_derivatives_where_torch_picks_its_math_back_end(program):
     calls = compare(program, 1e-4)
     assert (calls.served, list(calls.passed)) == (1, ["second derivative"])
+
+
+def test_a_second_derivative_under_autocast():
+    program = inside(lambda: torch.autocast("cpu"), penalty(lambda x: attend(x[0])))
+    _, (expected,) = program(*tensors(SHAPE))
+    _, (found,) = patch()(program)(*tensors(SHAPE))
+    assert (found - expected).norm() < 4 * torch.finfo(torch.bfloat16).eps * expected.norm()
 
 
 def test_a_second_derivative_drops_the_weights_that_the_first_did():

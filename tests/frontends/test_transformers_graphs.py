@@ -121,6 +121,23 @@ def test_one_graph_reads_a_prompt_and_decodes(way, queries, masked):
         assert_close(graph(*inputs), layer(*inputs))
 
 
+class Reading(Layer):
+    """Does sums on its mask, as Doge does."""
+
+    def forward(self, q, k):
+        mask = make_mask(**mask_arguments(q.shape[2], k.shape[2]))
+        return attention_forward(self, q, k, k, q @ k.mT + mask[..., : mask.size(3)].mT.mT)[0]
+
+
+def test_an_exported_mask_is_made_only_if_the_model_reads_it():
+    example, inputs = (tuple(tensors(*[(2, 4, length, 16)] * 2)) for length in (5, 20))
+    lengths = [{2: torch.export.Dim("length")}] * 2
+    for layer in (Layer(True), Reading(True)):
+        graph = torch.export.export(layer, example, dynamic_shapes=lengths).module()
+        assert_close(graph(*inputs), layer(*inputs))
+        assert ("masked_fill" in graph.code) == isinstance(layer, Reading)
+
+
 def test_tensors_that_hold_no_values():
     models, counts = tiny("bert", "attnc", "eager"), []
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -12,7 +12,13 @@ from torch.autograd import forward_ad
 
 from attnc.frontends.torch.recomputing import repeats_torchs_call
 from attnc.frontends.torch.sdpa import TYPES, is_causal_bias
-from attnc.frontends.torch.tensors import is_for_onnx, surely, while_tracing
+from attnc.frontends.torch.tensors import (
+    is_for_onnx,
+    is_pre_dispatch,
+    is_sparse,
+    surely,
+    while_tracing,
+)
 from attnc.runtime.binder import live
 
 _native = torch._C
@@ -67,7 +73,8 @@ def reason_to_stay_fused(x: Tensor, mask: Tensor | None, strict: bool) -> str | 
 
 def _about_torch() -> str | None:
     if _is_dynamo_compiling():
-        return _about_modes() or _about_state()
+        is_dual = forward_ad._current_level >= 0  # read here, so that the graph has a guard on it
+        return _about_modes() or _about_state() or ("forward-mode derivative" if is_dual else None)
     if live(_native._len_torch_function_stack)() and (reason := live(_about_modes)()):
         return reason
     # The usual call, for which a binder asks no more than this.
@@ -90,7 +97,7 @@ def _about_modes() -> str | None:
             ("torch.utils._device", "torch._export", *_TRACERS)
         ):
             return _about_state() or "function mode"
-    return None
+    return _about_state() if not _is_dynamo_compiling() and is_pre_dispatch() else None
 
 
 @while_tracing
@@ -105,6 +112,8 @@ def _about_state() -> str | None:
     for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
         if not _is_compilers(type(mode)):
             return "dispatch mode"
+    if is_pre_dispatch() and torch._guards.TracingContext.try_get() is None:
+        return "dispatch mode"
     backends = torch.backends.cuda
     if not (
         backends.flash_sdp_enabled()
@@ -117,6 +126,8 @@ def _about_state() -> str | None:
         return "forward-mode derivative"
     if "Functionalize" in transforms:
         return "torch.func.functionalize"
+    if "Vmap" in transforms and _native._is_any_autocast_enabled():
+        return "vmap under autocast"  # torch then leaves the result wide
     return "checkpoint from before the patch" if repeats_torchs_call() else None
 
 
@@ -134,7 +145,7 @@ def _about_tensors(*tensors: Any) -> str | None:
             return "nested tensor" if x.is_nested else "tensor subclass"
         if x.is_nested:
             return "nested tensor"
-        if x.layout != torch.strided:
+        if is_sparse(x):
             return "sparse tensor"
         if not (x.is_cpu or x.is_cuda):
             return f"{x.device.type} device"

@@ -39,12 +39,13 @@ def formula(
     if settings.right is not None:
         scores = scores.masked_fill(ahead > settings.right, -math.inf)
     # One more logit, which also keeps a row that sees no key from dividing by zero.
+    scores = scores.to(wide)  # autocast may have narrowed them
     last = scores.new_full((*scores.shape[:-1], 1), torch.finfo(wide).min)
     if sinks is None:
         last = last.masked_fill((scores != -math.inf).any(-1, keepdim=True), -math.inf)
     else:
         last = torch.maximum(last, sinks[:, None, None].to(wide))
-    logits = torch.cat([scores.to(wide), last], -1)
+    logits = torch.cat([scores, last], -1)
     weights = logits.softmax(-1)[..., :-1]
     if kept is not None:
         weights = weights * kept * (1 / (1 - settings.dropout) if settings.dropout < 1 else 0)
@@ -60,10 +61,13 @@ def _with_heads_of(q: Tensor, x: Tensor) -> Tensor:
     return x.repeat_interleave(int(q.shape[-3] // x.shape[-3]), -3)
 
 
-def second_derivatives(given: Sequence[Any], known: Sequence[Any], outer: Sequence[Any]) -> Any:
+def second_derivatives(
+    given: Sequence[Any], known: Sequence[Any], outer: Sequence[Any] | None = None
+) -> Any:
     """Of a backward pass that read `known`, and whose results have the gradients `outer`.
 
     Nothing tells the forward pass that these will be asked for, so it cannot leave them to torch.
+    Without `outer` it gives that pass's own results, in operations that carry tangents.
     """
     count_passed("second derivative")
     settings = Settings(*given)
@@ -85,10 +89,12 @@ def second_derivatives(given: Sequence[Any], known: Sequence[Any], outer: Sequen
         """A gradient that was not asked for is missing, or empty."""
         return torch.zeros_like(x) if d is None or d.shape != x.shape else d
 
-    of_gradients = {at: or_zeros(outer[at], x) for at, x in inputs.items()}
-    with _without_hooks():
-        _, pull_back = torch.func.vjp(backward, (d_out, or_zeros(d_lse, lse)), inputs)
-        (of_out, of_lse), found = pull_back(of_gradients)
+    of_results = d_out, or_zeros(d_lse, lse)
+    with _without_hooks(), torch.autocast(q.device.type, enabled=False):
+        if outer is None:
+            return tuple(map(backward(of_results, inputs).get, tensors))
+        _, pull_back = torch.func.vjp(backward, of_results, inputs)
+        (of_out, of_lse), found = pull_back({n: or_zeros(outer[n], x) for n, x in inputs.items()})
     return None, None, of_out, None if d_lse is None else of_lse, *map(found.get, tensors), None
 
 

@@ -25,6 +25,8 @@ _refused: set[tuple[Any, ...]] = set()  # finding out again would take longer th
 
 def patched_sdpa(*given: Any, **named: Any) -> Any:
     """torch's `scaled_dot_product_attention`, on attnc's kernels wherever that means the same."""
+    if not Blocks.is_open:  # a program kept this function beyond the block
+        return TORCHS(*given, **named)
     is_compiled = _is_dynamo_compiling()
     try:
         arguments = _in_order(*given, **named)
@@ -46,11 +48,28 @@ def patched_sdpa(*given: Any, **named: Any) -> Any:
         return found
     count_passed(found)
     # The arguments go on as they came, since a mode may look for one among the keywords.
-    if found == "function mode" or (
-        found == "tensor subclass" and has_torch_function(arguments[:4])
-    ):
+    if found == "function mode" or has_torch_function(arguments[:4]):
         return _as_if_unpatched(*given, **named)
     return TORCHS(*given, **named)
+
+
+def _scriptable(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """What TorchScript compiles for a module that holds `patched_sdpa` as an attribute."""
+    return TORCHS(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+patched_sdpa.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
 
 
 def _in_order(

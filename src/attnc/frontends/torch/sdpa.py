@@ -10,7 +10,15 @@ from torch import Tensor
 
 from attnc.errors import InputError
 from attnc.frontends.torch.custom_op import Settings, attend, front_end
-from attnc.frontends.torch.tensors import autocast, check_dense, is_symbolic, surely
+from attnc.frontends.torch.tensors import (
+    autocast,
+    check_dense,
+    is_example,
+    is_symbolic,
+    is_unfused_in_torch,
+    surely,
+)
+from attnc.runtime.arrays.library import differentiating
 
 TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -61,10 +69,12 @@ def sdpa(
     if not _nothing_broadcasts(q, k, v, enable_gqa):
         k, v = _with_shared_heads(q, k, v, enable_gqa)
     # Models `view` the result, so it lies as torch's would: like the query, where torch is fused.
-    elif not _is_contiguous(q) and (q.is_cuda or (not dropout_p and q.shape[3] == v.shape[3])):
+    elif not (_is_contiguous(q) or is_unfused_in_torch(q, k, v, mask, dropout_p)):
         order = _order_of(q)
     settings = Settings(dropout_p, scale, None, 0 if is_causal else None, q_offset, None, order)
-    return attend(q, k, v, mask, None, settings)[0]
+    is_alone = order and not (is_example() or differentiating(q, k, v, mask))
+    out = attend(q, k, v, mask, None, settings)[0]
+    return out.detach() if is_alone else out  # a view from `no_grad` could not be edited later
 
 
 def _nothing_broadcasts(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,7 +50,18 @@ def is_example() -> bool:
         return True
     native = torch._C
     is_wrapped = native._len_torch_dispatch_stack() or native._are_functorch_transforms_active()
-    return bool(is_wrapped or native._is_tracing())
+    return bool(is_wrapped or native._is_tracing() or is_pre_dispatch())
+
+
+def is_pre_dispatch() -> bool:
+    """Whether a tracer works above autograd, as export's does. It is on no stack of modes."""
+    key = torch._C.DispatchKey.PreDispatch
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(key))
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """`torch.compile` takes no sparse tensor, and forbids asking in a `Function.backward`."""
+    return not torch.compiler.is_dynamo_compiling() and bool(tensor.layout != torch.strided)
 
 
 def surely(condition: bool) -> bool:
@@ -62,6 +73,19 @@ def surely(condition: bool) -> bool:
     return bool(statically_known_true(condition))
 
 
+def is_unfused_in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> bool:
+    """Whether torch would take its math back end, which keeps and lays out tensors differently."""
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return True
+    if not q.is_cpu:
+        return q.dtype is torch.float64
+    if dropout or (isinstance(mask, Tensor) and (mask.requires_grad or mask.ndim == 3)):
+        return True
+    (batch, _, _, dim), (v_batch, _, _, v_dim) = q.shape, v.shape
+    pairs = (batch, v_batch), (dim, v_dim), (q.stride(3), 1), (k.stride(3), 1), (v.stride(3), 1)
+    return any(surely(a != b) for a, b in pairs)
+
+
 def check_dense(**tensors: Tensor | None) -> None:
     """The first tensor is the query, and says where all must be. Only a mask may be None."""
     first = None
@@ -70,7 +94,7 @@ def check_dense(**tensors: Tensor | None) -> None:
             continue
         if not isinstance(tensor, Tensor):
             raise InputError(f"{name} is a {tensor.__class__.__name__}; pass a torch tensor.")
-        if tensor.is_nested or tensor.layout != torch.strided:
+        if tensor.is_nested or is_sparse(tensor):
             raise UnsupportedError(
                 f"{name} is a nested or sparse tensor; pad it and pass a mask, or give the packed "
                 "tokens to attnc.varlen_attention."

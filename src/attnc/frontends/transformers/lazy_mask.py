@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_WITHOUT_ELEMENTS = {"shape", "size", "ndim", "dim", "dtype", "device", "requires_grad"}
+
 
 class Band(NamedTuple):
     """Query i sees the keys from i + q_offset - left to i + q_offset + right. None is no bound."""
@@ -78,6 +80,24 @@ class LazyMask(Tensor):  # type: ignore[misc]
         mask = LazyMask(shape, dtype, tensors["keep"], band, padded)
         mask.dense = tensors.get("dense")
         return mask
+
+
+class ExportedMask(LazyMask):
+    """A tracer above autograd fails at a subclass that it does not know, so it never meets this."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        named = function.__self__ if function.__name__ == "__get__" else function  # type: ignore[attr-defined]
+        if getattr(named, "__name__", None) not in _WITHOUT_ELEMENTS:
+            return cls.__torch_dispatch__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
 
 
 def additive(shape: Sequence[int], dtype: torch.dtype, keep: Tensor, band: Band) -> Tensor:

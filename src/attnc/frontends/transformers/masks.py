@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from transformers import masking_utils as rules
 
-from attnc.frontends.torch.tensors import is_example, is_for_onnx, surely
-from attnc.frontends.transformers.lazy_mask import Band, LazyMask
+from attnc.frontends.torch.tensors import is_example, is_for_onnx, is_pre_dispatch, surely
+from attnc.frontends.transformers.lazy_mask import Band, ExportedMask, LazyMask
 from attnc.runtime.arrays.torch_tensors import LIBRARY
 
 
@@ -64,6 +64,8 @@ def make_mask(
         )
     shape = batch_size, 1, q_length, kv_length
     is_unread = is_example() or torch.device(device).type == "meta"
+    is_exported = not torch.compiler.is_dynamo_compiling() and is_pre_dispatch()
+    lazy = ExportedMask if is_exported else LazyMask
     sides = _sides_of(mask_function, local_size)
     offset = q_offset - kv_offset
     # A static cache counts in a tensor, so that every decoding step can run one compiled graph.
@@ -71,14 +73,14 @@ def make_mask(
         offset = int(offset)
     if sides is None or isinstance(offset, Tensor):
         keep = visible()
-        return LazyMask((batch_size, *keep.shape[1:]), dtype, keep, Band(), True)
+        return lazy((batch_size, *keep.shape[1:]), dtype, keep, Band(), True)
     band = _needed(Band(*sides, offset), q_length, kv_length)
     if attention_mask is not None:
         keep = rules.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keep = keep[:, None, None, kv_offset : kv_offset + kv_length].bool()
         if is_unread or not keep.is_cpu or not keep.all():  # looking would wait for a GPU
-            return LazyMask(shape, dtype, keep, band, True)
-    return LazyMask(shape, dtype, torch.ones((), dtype=torch.bool, device=device), band, False)
+            return lazy(shape, dtype, keep, band, True)
+    return lazy(shape, dtype, torch.ones((), dtype=torch.bool, device=device), band, False)
 
 
 def _needs_elements() -> bool:

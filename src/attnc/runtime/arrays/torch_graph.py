@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnc.errors import UnsupportedError
 from attnc.runtime.arrays.library import Passes
@@ -30,8 +31,10 @@ def gradients(ctx: Any, needs: Sequence[bool], first: Any, second: Any) -> list[
     out, lse, *inputs = ctx.saved_tensors
     first, second = _readable(first), None if second is None else _readable(second)
     known = out, lse, torch.zeros_like(out) if first is None else first, second, *inputs
-    if torch.is_grad_enabled() or _is_transformed():
-        again = getattr(ctx.passes, "again", None)
+    again = getattr(ctx.passes, "again", None)
+    if again and forward_ad._current_level >= 0:  # a gradient may have a tangent
+        found = again(known)
+    elif torch.is_grad_enabled() or _is_transformed():
         found = _Gradients.apply(partial(ctx.passes.backward, needs), again, *known)
     else:
         found = ctx.passes.backward(needs, *known)
