@@ -132,7 +132,8 @@ def test_a_line_that_was_cut_short_is_measured_again(sweep, folder, timed, no_pl
 @pytest.mark.parametrize(
     ("change", "flags", "words"),
     [
-        (lambda text: text.replace("\n1,", "\n2,"), [], "format version 2"),
+        (lambda text: text.replace("\n1,", "\n3,"), [], "format version 3"),
+        (lambda text: text.replace("\n1,", "\n2,"), [], "line 2"),
         (lambda text: "a,b\n1,2\n", [], "columns"),
         (lambda text: "my notes", [], "columns"),
         (lambda text: text.replace(",true,", ",tr,", 1), [], "line 2"),

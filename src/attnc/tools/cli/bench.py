@@ -22,6 +22,7 @@ from attnc.runtime.devices.cards import device_for
 from attnc.tools.cli.explain import headline
 from attnc.tools.cli.terminal import duration, show, show_table
 from attnc.tools.timing import alternate, speedup
+from attnc.tools.work import band, operations
 
 _ROUNDS = 7
 _SETTLING_SECONDS = 0.02
@@ -48,33 +49,16 @@ def measure(kernel: Kernel, inputs: Sequence[Array], against: str | None) -> dic
 
 def _figures(call: Call, samples: list[float]) -> dict[str, Any]:
     op, seconds = call.op, statistics.median(samples)
-    entries, rows, keys = map(call.count, op.roles[:3])
-    operations = 2 * entries * rows * keys * (op.head_dim + op.value_dim) * _share_in_band(call)
     size_bytes = sum(
         math.prod(call.shape(name)) * operand.dtype.size_bytes
         for name, operand in op.operands.items()
     )
     return {
         "seconds": seconds,
-        "gflops": operations / seconds / 1e9,
+        "gflops": operations(call) / seconds / 1e9,
         "gigabytes_per_second": size_bytes / seconds / 1e9,
         "samples": samples,
     }
-
-
-def _band(call: Call) -> tuple[Array, Array, int]:
-    """For each query, where its keys begin and end; and the number of keys."""
-    names, scalars = call.op.names, call.scalars
-    queries, keys = (call.sizes.get(axis or "", 1) for axis in (names.query, names.key))
-    p = np.arange(queries) + (keys - queries if scalars["from_end"] else scalars["q_offset"])
-    return np.clip(p - scalars["left"], 0, keys), np.clip(p + scalars["right"] + 1, 0, keys), keys
-
-
-def _share_in_band(call: Call) -> float:
-    if not call.op.band:
-        return 1
-    first, last, keys = _band(call)
-    return float((last - first).sum()) / max(1, len(first) * keys)
 
 
 def _torch_call(call: Call, device: str = "cpu") -> Callable[[], object]:
@@ -109,7 +93,7 @@ def _torch_call(call: Call, device: str = "cpu") -> Callable[[], object]:
     if mask is not None:
         mask = mask.to(q.dtype) if mask.is_floating_point() else (mask & 1).bool()
     if op.band:
-        first, last, keys = _band(call)
+        first, last, keys = band(call)
         top_left = not first.any() and (last == np.minimum(np.arange(len(last)) + 1, keys)).all()
         options["is_causal"] = bool(top_left and mask is None)
         if not options["is_causal"]:

@@ -21,6 +21,12 @@ def flag(name: str, text: str, metavar: str | None = None) -> Any:
     return typer.Option(name, help=text, metavar=metavar)
 
 
+Scale = Annotated[float | None, flag("--scale", "Replaces the op's scale.", "X")]
+Function = Annotated[str | None, flag("--function", "Only this function.", "NAME")]
+Op = Annotated[int | None, flag("--op", "Only this op, counting from 0.", "N")]
+Dims = Annotated[str | None, flag("--dims", "Dynamic sizes, as query=1024,key=4096.", "SIZES")]
+
+
 @dataclass(frozen=True)
 class Settings:
     source: Annotated[str, typer.Argument(help=_SOURCE, metavar="SOURCE")]
@@ -32,13 +38,11 @@ class Settings:
         int | None,
         flag("--memory-limit", "Shared memory, or a CPU thread's scratch.", "BYTES"),
     ] = None
-    scale: Annotated[float | None, flag("--scale", "Replaces the op's scale.", "X")] = None
+    scale: Scale = None
     causal: Annotated[bool, flag("--causal", "Hide the keys after each query.")] = False
-    function: Annotated[str | None, flag("--function", "Only this function.", "NAME")] = None
-    op: Annotated[int | None, flag("--op", "Only this op, counting from 0.", "N")] = None
-    dims: Annotated[
-        str | None, flag("--dims", "Dynamic sizes, as query=1024,key=4096.", "SIZES")
-    ] = None
+    function: Function = None
+    op: Op = None
+    dims: Dims = None
 
 
 def is_count(text: str) -> bool:

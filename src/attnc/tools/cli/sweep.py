@@ -1,11 +1,10 @@
-"""`attnc sweep`: its flags, its progress and its summary."""
+"""`attnc sweep`: its flags and its progress."""
 
 from __future__ import annotations
 
 import importlib.util
-import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,63 +16,84 @@ from attnc.calls.type_names import ELEMENT_TYPES
 from attnc.errors import InputError
 from attnc.ir.dtypes import FLOATS
 from attnc.op.schedule import Schedule
-from attnc.tools.cli.flags import flag, is_count, parse_schedule
-from attnc.tools.cli.terminal import duration, show, show_table, tell
-from attnc.tools.sweep.findings import Findings, by_problem, findings
+from attnc.tools.cli.flags import (
+    Dims,
+    Function,
+    Op,
+    Scale,
+    Settings,
+    flag,
+    is_count,
+    parse_schedule,
+)
+from attnc.tools.cli.source import only_job
+from attnc.tools.cli.sweep_summary import gist, summarise
+from attnc.tools.cli.terminal import duration, show, tell
 from attnc.tools.sweep.grid import Study
 from attnc.tools.sweep.measure import described, measure, setting_of
-from attnc.tools.sweep.results import Results, Row, claimed
+from attnc.tools.sweep.results import Results, claimed
+from attnc.tools.sweep.subject import Subject
 
 _LARGEST = 1 << 28
-_LIST = "N,..."
-_QUESTIONS = {
-    "fusing": "fused over decomposed",
-    "static": "static over dynamic lengths",
-    "default": "the compiler's tile over the best",
-}
+_SOURCE = "An MLIR file, - or a shape, as for the other commands. Otherwise the built-in study."
 
 
-def _listed(values: Sequence[int | None], word: str = "") -> str:
-    return ", ".join(str(value or word) for value in values)
+def _list(name: str, text: str, default: Sequence[int | None], word: str = "") -> Any:
+    shown = ", ".join(str(value or word) for value in default)
+    return typer.Option(name, help=text, metavar="N,...", show_default=shown)
 
 
 def sweep(
     output: Annotated[
         str, typer.Option("-o", "--output", metavar="FOLDER", help="For the CSV and the plots.")
     ],
+    source: Annotated[str | None, typer.Argument(help=_SOURCE, metavar="[SOURCE]")] = None,
     queries: Annotated[
-        str, flag("--queries", "self is as many as there are keys.", _LIST)
-    ] = _listed(Study.queries, "self"),
-    keys: Annotated[str, flag("--keys", "Key lengths.", _LIST)] = _listed(Study.keys),
-    head_dims: Annotated[str, flag("--head-dims", "Head sizes.", _LIST)] = _listed(Study.head_dims),
-    tiles: Annotated[str, flag("--tiles", "Query tiles; auto is the compiler's.", _LIST)] = _listed(
-        Study.tiles, "auto"
-    ),
-    heads: Annotated[int, flag("--heads", "Enough to fill the device.", "N")] = Study.heads,
-    dtype: Annotated[str, flag("--type", "Of Q, K and V.", "TYPE")] = Study.dtype.name,
+        str | None, _list("--queries", "self is as many as there are keys.", Study.queries, "self")
+    ] = None,
+    keys: Annotated[str | None, _list("--keys", "Key lengths.", Study.keys)] = None,
+    head_dims: Annotated[str | None, _list("--head-dims", "Head sizes.", Study.head_dims)] = None,
+    tiles: Annotated[
+        str | None, _list("--tiles", "Query tiles; auto is the compiler's.", Study.tiles, "auto")
+    ] = None,
+    heads: Annotated[
+        int | None, flag("--heads", f"Enough to fill the device; {Study.heads} if left out.", "N")
+    ] = None,
+    dtype: Annotated[
+        str | None, flag("--type", f"Of Q, K and V; {Study.dtype} if left out.", "TYPE")
+    ] = None,
     causal: Annotated[bool, flag("--causal", "Hide the keys after each query.")] = False,
     target: Annotated[str, flag("--target", "See `attnc targets`.", "NAME")] = Study.target,
     schedule: Annotated[
         str | None, flag("--schedule", "Fields to fix, as key_tile=64.", "TILES")
     ] = None,
     memory_limit: Annotated[int | None, flag("--memory-limit", "As for compile.", "BYTES")] = None,
+    scale: Scale = None,
+    function: Function = None,
+    op: Op = None,
+    dims: Dims = None,
 ) -> None:
     """Measure query tiles, fused against decomposed, and static against dynamic lengths.
 
+    With a SOURCE, --queries, --keys and --head-dims default to its own sizes.
     Run it again with the same folder to go on after an interruption.
     """
-    if ELEMENT_TYPES.get(dtype) not in FLOATS:
-        raise InputError(f"--type is {dtype!r}; give one of {', '.join(map(str, FLOATS))}.")
     if not output:
         raise InputError("-o is empty; name a folder.")
-    study = Study(
-        queries=_counts("--queries", queries, "self"),
-        keys=_counts("--keys", keys),
-        head_dims=_counts("--head-dims", head_dims),
-        tiles=_counts("--tiles", tiles, "auto"),
-        heads=_counts("--heads", str(heads))[0],
-        dtype=ELEMENT_TYPES[dtype],
-        causal=causal,
+    if source is None:
+        given = {"--scale": scale, "--function": function, "--op": op, "--dims": dims}
+        _refuse(given, "is for a SOURCE; give one, or leave it out for the built-in study")
+        study = _built_in(heads, dtype, causal)
+    else:
+        given = {"--heads": heads, "--type": dtype}
+        _refuse(given, "is for the built-in study; a SOURCE has its own, so leave it out")
+        study = _of_source(Settings(source, target, None, None, scale, causal, function, op, dims))
+    study = replace(
+        study,
+        queries=_counts("--queries", queries, "self") or study.queries,
+        keys=_counts("--keys", keys) or study.keys,
+        head_dims=_counts("--head-dims", head_dims) or study.head_dims,
+        tiles=_counts("--tiles", tiles, "auto") or study.tiles,
         target=target,
         schedule=parse_schedule(schedule or ""),
         memory_limit=memory_limit,
@@ -84,9 +104,39 @@ def sweep(
             raise typer.Exit(1)
 
 
-def _counts(flag: str, text: str, word: str | None = None) -> tuple[Any, ...]:
+def _refuse(flags: Mapping[str, object], reason: str) -> None:
+    if given := [name for name, value in flags.items() if value is not None]:
+        raise InputError(f"{given[0]} {reason}.")
+
+
+def _built_in(heads: int | None, dtype: str | None, causal: bool) -> Study:
+    dtype = Study.dtype.name if dtype is None else dtype
+    if ELEMENT_TYPES.get(dtype) not in FLOATS:
+        raise InputError(f"--type is {dtype!r}; give one of {', '.join(map(str, FLOATS))}.")
+    (heads,) = _counts("--heads", str(Study.heads if heads is None else heads))
+    return Study(heads=heads, dtype=ELEMENT_TYPES[dtype], causal=causal)
+
+
+def _of_source(settings: Settings) -> Study:
+    job = only_job(settings)
+    if job.loaded:
+        raise InputError("A sweep compiles many kernels, so give it the saved kernel's source.")
+    op = job.description
+    if not all(op.sizes[axis] for role in op.op.roles for axis in role):
+        raise InputError(f"{op.name} has an axis of size 0, so there is nothing to measure.")
+    subject = Subject(Path(settings.source).name, op)
+    head_dim, queries, keys = subject.own
+    for note in op.notes:
+        tell(f"note: {note}")
+    if op.advice:
+        tell(f"note: The file's schedule, {op.advice.schedule}, is not used; see --schedule.")
+    own = Study((queries,), (keys,), (head_dim,), subject=subject)
+    return replace(own, heads=subject.heads, dtype=op.op.q.dtype, causal=bool(op.options.causal))
+
+
+def _counts(flag: str, text: str | None, word: str | None = None) -> tuple[Any, ...]:
     """`word` gives None."""
-    parts = "".join(text.split()).split(",")
+    parts = [] if text is None else "".join(text.split()).split(",")
     for part in parts:
         if part != word and not (is_count(part) and 1 <= int(part) <= _LARGEST):
             raise InputError(
@@ -127,46 +177,16 @@ def _run(study: Study, folder: Path) -> bool:
             tell(
                 f"[{number:>{len(str(len(problems)))}}/{len(problems)}] "
                 f"{problem.queries} x {problem.keys}, head_dim {problem.head_dim}: "
-                f"{_gist(rows)} ({duration(time.perf_counter() - started)})"
+                f"{gist(rows)} ({duration(time.perf_counter() - started)})"
             )
     except KeyboardInterrupt:
         tell(f"Interrupted. What is done is in {results.path}; the same command goes on.")
         raise typer.Exit(130) from None
     rows, paths = list(results.rows.values()), [results.path]
-    _summarise(rows)
+    summarise(rows)
     if can_draw:
         from attnc.tools.sweep.plots import draw
 
         paths += draw(rows, setting, folder)
     show(f"In {folder}: {', '.join(path.name for path in paths)}")
     return all(row.status != "wrong" for row in rows)
-
-
-def _gist(rows: Sequence[Row]) -> str:
-    parts = []
-    if timed := [row for row in rows if row.gflops]:
-        best = max(timed, key=lambda row: row.gflops or 0)
-        kind = "fused" if best.fused else "decomposed"
-        parts.append(f"{best.gflops:,.1f} GFLOP/s with tile {best.tile or 'auto'}, {kind}")
-    elif sizes := [row.memory_bytes for row in rows if row.memory_bytes is not None]:
-        parts.append(f"{min(sizes):,} to {max(sizes):,} bytes")
-    for status, words in (("no fit", "did not fit"), ("wrong", "gave a WRONG result")):
-        if count := sum(row.status == status for row in rows):
-            parts.append(f"{count} {words}")
-    return "; ".join(parts)
-
-
-def _summarise(rows: Sequence[Row]) -> None:
-    found: list[Findings] = [findings(its) for its in by_problem(rows).values()]
-    lines = []
-    for name, question in _QUESTIONS.items():
-        if ratios := [ratio for each in found if (ratio := getattr(each, name))]:
-            figures = (min(ratios), statistics.geometric_mean(ratios), max(ratios))
-            lines.append([question, *(f"{figure:.2f}" for figure in figures)])
-    if lines:
-        show_table(lines, ["speed", "least", "geometric mean", "most"], right=[1, 2, 3])
-    if winners := [each.best_tile for each in found if each.best_tile]:
-        counts = (f"{tile} on {winners.count(tile)}" for tile in sorted(set(winners)))
-        show(f"  The fastest query tile: {', '.join(counts)} of {len(winners)} problems.")
-    if wrong := sum(row.status == "wrong" for row in rows):
-        show(f"  {wrong} kernels did not match the reference; see the CSV's remarks.", "red")

@@ -19,6 +19,7 @@ class Findings(NamedTuple):
     best_tile: int | None
     margin: float | None  # speedup of the best tile over the next
     default: float | None  # speed of the compiler's own tile, as a share of the best tile's
+    noisy: frozenset[str]  # of "fusing", "static" and "margin", those that are within the noise
 
 
 def by_problem(rows: Iterable[Row]) -> dict[Problem, list[Row]]:
@@ -30,24 +31,42 @@ def by_problem(rows: Iterable[Row]) -> dict[Problem, list[Row]]:
 
 def findings(rows: Sequence[Row]) -> Findings:
     """Lengths are dynamic except where they are the question, and kernels fused if any are."""
-    speeds = {row.variant: row.gflops for row in rows if row.gflops}
-    fused = any(variant.fused for variant in speeds)
+    timed = fastest_first(rows)
+    fused = any(row.fused for row in timed)
 
-    def tiles(fused: bool, static: bool = False) -> dict[int | None, float]:
-        return {x.tile: speed for x, speed in speeds.items() if x[1:] == (fused, static)}
+    def tiles(fused: bool, static: bool = False) -> dict[int | None, Row]:
+        return {x.tile: x for x in timed if (x.fused, x.static) == (fused, static)}
 
     dynamic, static = tiles(fused), tiles(fused, static=True)
-    paired = [static[tile] / dynamic[tile] for tile in dynamic if tile in static]
-    ranked = sorted(((speed, tile) for tile, speed in dynamic.items() if tile), reverse=True)
-    best, second = ([speed for speed, _ in ranked] + [0, 0])[:2]
-    return Findings(
-        fusing=_ratio(*(max(tiles(x).values(), default=0) for x in (True, False))),
-        static=statistics.geometric_mean(paired) if paired else None,
-        best_tile=ranked[0][1] if ranked else None,
-        margin=_ratio(best, second),
-        default=_ratio(dynamic.get(None, 0), best),
-    )
+    ranked = [row for tile, row in dynamic.items() if tile]
+    sides = [row for x in (True, False) for row in list(tiles(x).values())[:1]]
+    pairs = {
+        "fusing": [sides] if len(sides) == 2 else [],
+        "static": [[static[tile], dynamic[tile]] for tile in dynamic if tile in static],
+        "margin": [ranked[:2]] if len(ranked) > 1 else [],
+        "default": [[dynamic[None], ranked[0]]] if ranked and None in dynamic else [],
+    }
+    ratios = {name: _ratio(each) if each else None for name, each in pairs.items()}
+    noisy = [x for x in ("fusing", "static", "margin") if pairs[x] and is_noise(pairs[x])]
+    return Findings(**ratios, best_tile=ranked[0].tile if ranked else None, noisy=frozenset(noisy))
 
 
-def _ratio(a: float, b: float) -> float | None:
-    return a / b if a and b else None
+def fastest_first(rows: Iterable[Row]) -> list[Row]:
+    """Those that were timed."""
+    return sorted((row for row in rows if row.gflops), key=lambda row: -(row.gflops or 0))
+
+
+def is_noise(pairs: Sequence[Sequence[Row]]) -> bool:
+    """Whether the lead of one side is no more than the mean of the kernels' own spreads.
+
+    For one pair, their ranges of times would then overlap if each were centred on its median.
+    """
+    ratio = _ratio(pairs)
+    spread = statistics.fmean(row.spread or 0 for pair in pairs for row in pair)
+    return max(ratio, 1 / ratio) - 1 <= spread
+
+
+def _ratio(pairs: Sequence[Sequence[Row]]) -> float:
+    """The speed of the first of a pair over that of the second."""
+    ratios = [(a.gflops or 1) / (b.gflops or 1) for a, b in pairs]
+    return statistics.geometric_mean(ratios) if len(ratios) > 1 else ratios[0]

@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 from attnc.ir.dtypes import F16, DType
 from attnc.op.schedule import Schedule
-
-
-class Problem(NamedTuple):
-    head_dim: int
-    queries: int
-    keys: int
+from attnc.tools import work
+from attnc.tools.sweep.subject import Problem as Problem
+from attnc.tools.sweep.subject import Subject
 
 
 class Variant(NamedTuple):
@@ -34,6 +31,7 @@ class Study:
     target: str = "host"
     schedule: Schedule = field(default_factory=Schedule)  # what every variant has in common
     memory_limit: int | None = None
+    subject: Subject | None = None  # in place of plain attention; it has the heads, type and causal
 
     @property
     def problems(self) -> list[Problem]:
@@ -48,8 +46,10 @@ class Study:
         cells = itertools.product(dict.fromkeys(self.tiles), fused, (False, True))
         return list(itertools.starmap(Variant, cells))
 
-    def operations(self, problem: Problem) -> int:
+    def operations(self, problem: Problem) -> float:
         """Two products, of a multiplication and an addition, for each visible score."""
+        if self.subject:
+            return work.operations(self.subject.at(problem).example())
         head_dim, queries, keys = problem
         rows = min(queries, keys)
         scores = rows * keys - rows * (rows - 1) // 2 if self.causal else queries * keys

@@ -10,11 +10,11 @@ from attnc import __version__
 from attnc.calls import devices
 from attnc.calls.description import Description, stand_in
 from attnc.calls.kernel import Kernel, compile, describe
-from attnc.errors import DeviceError, ScheduleError
+from attnc.errors import DeviceError, InputError, ScheduleError
 from attnc.op.attention_op import Operand
 from attnc.runtime.cores import thread_limit
 from attnc.tools.sweep.grid import Problem, Study, Variant
-from attnc.tools.sweep.results import Row, Setting
+from attnc.tools.sweep.results import Row, Setting, as_text
 from attnc.tools.tuning.bench import Bench
 
 _MOST_ROUNDS = 15
@@ -40,10 +40,17 @@ def setting_of(study: Study) -> tuple[Setting, str]:
         fixed=str(replace(study.schedule, fused=None)),
         memory_limit_bytes=study.memory_limit or target.memory_limit_bytes,
     )
+    if subject := study.subject:
+        name = subject.description.name if subject.description.wiring else ""
+        setting = setting._replace(
+            source=as_text(subject.source), function=as_text(name), op=f"op-{subject.digest}"
+        )
     return setting, obstacle
 
 
 def described(study: Study, problem: Problem) -> Description:
+    if study.subject:
+        return study.subject.at(problem)
     head_dim, queries, keys = problem
     q, k, v = (
         stand_in(Operand(study.dtype, ()), (1, study.heads, length, head_dim))
@@ -56,6 +63,11 @@ def measure(study: Study, problem: Problem, variants: Sequence[Variant], timed: 
     """The variants take turns, so that the machine's drift falls on all alike."""
     op, rows, runnable = described(study, problem), {}, {}
     bench = Bench(op) if timed else None
+    if bench and (odd := [x for x, size in bench.sizes.items() if op.sizes.get(x, size) != size]):
+        raise InputError(
+            f"{op.name} works out axis {odd[0]} from its arguments, and makes it "
+            f"{bench.sizes[odd[0]]:,} instead of {op.sizes[odd[0]]:,}; sweep the op's shape."
+        )
     for variant in variants:
         rows[variant] = Row(*problem, *variant, status="not run")
         schedule = replace(study.schedule, query_tile=variant.tile, fused=variant.fused)

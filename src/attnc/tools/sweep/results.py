@@ -3,6 +3,8 @@
 Lines are only ever added, so an interruption costs at most the problem in hand. Each line stands
 on its own, with the format's version and the setting in which it was measured. To change what a
 column means, raise `FORMAT_VERSION` and keep reading the old one.
+
+Format 2 adds three columns that name the user's op. The built-in study needs none, and stays in 1.
 """
 
 from __future__ import annotations
@@ -24,8 +26,9 @@ from attnc.tools.sweep.grid import Problem, Variant
 if sys.platform != "win32":
     import fcntl
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "results.csv"
+_LONGEST_TEXT = 500
 
 
 class Setting(NamedTuple):
@@ -40,6 +43,9 @@ class Setting(NamedTuple):
     causal: bool
     fixed: str  # fields of the schedule
     memory_limit_bytes: int
+    source: str = ""
+    function: str = ""
+    op: str = ""  # a digest; empty in the built-in study
 
 
 class Row(NamedTuple):
@@ -79,6 +85,7 @@ _COLUMNS = [  # the version, then a `Row` and a `Setting`, each in the order of 
     *("key_tile", "head_tile", "value_tile", "key_splits", "subgroups", "remark", "attnc"),
     *("target", "device", "threads", "type", "heads", "causal", "fixed", "memory_limit_bytes"),
 ]
+_COLUMNS_OF = {1: _COLUMNS, 2: [*_COLUMNS, "source", "function", "op"]}
 _TYPES = [*typing.get_type_hints(Row).values(), *typing.get_type_hints(Setting).values()]
 
 
@@ -104,6 +111,8 @@ class Results:
     def __init__(self, folder: Path, setting: Setting) -> None:
         """Reads what is there. A file that cannot be added to is refused, and left as it is."""
         self.path, self._setting = folder / FILE_NAME, setting
+        self._version = 2 if setting.op else 1
+        self._columns = _COLUMNS_OF[self._version]
         self.rows: dict[tuple[Problem, Variant], Row] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -111,17 +120,17 @@ class Results:
                 file.seek(0)
                 file.truncate(self._load(file.read()))
                 if not file.seek(0, os.SEEK_END):
-                    file.write(_as_csv([_COLUMNS]))
+                    file.write(_as_csv([self._columns]))
         except (OSError, ValueError) as error:
             if isinstance(error, InputError):
                 raise
             raise self._cannot_write(error) from error
 
     def add(self, rows: Sequence[Row]) -> None:
-        lines = [[FORMAT_VERSION, *map(_cell, (*row, *self._setting))] for row in rows]
+        lines = [[self._version, *map(_cell, (*row, *self._setting))] for row in rows]
         try:
             with self.path.open("ab") as file:
-                file.write(_as_csv(lines))
+                file.write(_as_csv(line[: len(self._columns)] for line in lines))
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
@@ -130,7 +139,7 @@ class Results:
 
     def _load(self, data: bytes) -> int:
         """Gives the length of the whole lines. A crash may have cut the last one short."""
-        if _as_csv([_COLUMNS]).startswith(data.rstrip(b"\0")) and b"\n" not in data:
+        if _as_csv([self._columns]).startswith(data.rstrip(b"\0")) and b"\n" not in data:
             return 0
         whole = data[: data.rfind(b"\n") + 1]
         try:
@@ -143,8 +152,11 @@ class Results:
                 f"has format version {version}, and this attnc writes {FORMAT_VERSION}; "
                 "upgrade attnc"
             )
-        if header != _COLUMNS:
+        if header not in _COLUMNS_OF.values():
             raise self._refusal("does not have the columns of a sweep; move it")
+        if header != self._columns:
+            held = "the built-in study" if self._setting.op else "the sweep of a SOURCE"
+            raise self._refusal(f"holds {held}; run that again")
         for number, cells in enumerate(lines, 2):
             if cells:
                 self._load_line(number, cells)
@@ -152,14 +164,17 @@ class Results:
 
     def _load_line(self, number: int, cells: list[str]) -> None:
         try:
-            values = [_value(*pair) for pair in zip(cells[1:], _TYPES, strict=True)]
+            if int(cells[0]) != self._version:
+                raise ValueError("the line belongs to another file")
+            types = _TYPES[: len(self._columns) - 1]
+            values = [_value(*pair) for pair in zip(cells[1:], types, strict=True)]
             row, setting = Row(*values[: len(Row._fields)]), Setting(*values[len(Row._fields) :])
             if min(row.problem) < 1 or (row.status == "ok") != bool(row.seconds and row.gflops):
                 raise ValueError("no sweep wrote this")
         except (ValueError, KeyError) as error:
             raise self._refusal(f"is damaged at line {number}; delete that line") from error
         for name, old, new in zip(Setting._fields, setting, self._setting, strict=True):
-            if old != new:
+            if _cell(old) != _cell(new):
                 raise self._refusal(
                     f"was measured with {name} {old!r}, and this sweep has {new!r}; match it"
                 )
@@ -178,7 +193,15 @@ def _as_csv(lines: Iterable[Sequence[object]]) -> bytes:
     return text.getvalue().encode()
 
 
+def as_text(text: str) -> str:
+    """One short line that a spreadsheet will not run as a formula. Names come from users' files."""
+    line = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text[:_LONGEST_TEXT])
+    return ("'" * line.lstrip().startswith(("=", "+", "-", "@")) + line)[:_LONGEST_TEXT]
+
+
 def _cell(value: object) -> str:
+    if isinstance(value, str):
+        return as_text(value)
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)

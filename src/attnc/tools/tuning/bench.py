@@ -24,6 +24,7 @@ class Bench:
             self._inputs = [laid_out(x, described.op.operands[each.name]) for x, each in pairs]
         self._described = described
         self._call = described.bind(self._inputs, self._options(), refit=False).call
+        self.sizes = self._call.sizes
         self._reference = sampled_reference(self._call)
 
     def check(self, kernel: Kernel) -> Verdict:
