@@ -3,13 +3,14 @@
 import pytest
 import torch
 from support import exported
-from support.graph_calls import CASES
+from support.graph_calls import CASES, Program, qkv
 from support.graph_calls import exported as export_case
 from support.in_torch import assert_close, gradients_of, one_thread  # noqa: F401
 from support.paths import STORED
 from support.running import run_python
 
 import attnc
+from attnc.torch import scaled_dot_product_attention as sdpa
 
 RELEASED = STORED / "release_1" / "exported.pt2"
 WITH_MODS = STORED / "format_1_exported.pt2"  # `export_case("mods", strict=False)`, when it was new
@@ -61,6 +62,25 @@ def test_a_program_with_mods_runs_where_they_were_never_defined(tmp_path):
     assert_close(
         torch.load(tmp_path / "found.pt"), (out, torch.autograd.grad(out.sum(), given[:3]))
     )
+
+
+@pytest.mark.thorough
+def test_a_program_can_be_compiled_ahead_of_time(tmp_path, monkeypatch):
+    def function(q, k, v):
+        def near(b, h, p, key):
+            return (key < k.shape[2] - 2) & (k[b, 0, key, 0] > -1)
+
+        plain, masked = (
+            attnc.attention(q, k, v, mask_mod=x, return_lse=True) for x in (None, near)
+        )
+        return *attnc.merge(*zip(plain, masked, strict=True)), sdpa(q, q, q, is_causal=True)
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    shapes = [[{0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}] * 3]
+    program = torch.export.export(Program(function), (qkv(5, grad=False),), dynamic_shapes=shapes)
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "a.pt2"))
+    given = qkv(9, grad=False)
+    assert_close(torch._inductor.aoti_load_package(path)(given), function(*given))
 
 
 def test_a_later_format_is_refused():

@@ -1,8 +1,10 @@
 """Every kind of call, under `torch.compile`, `torch.export` and the other tracers."""
 
+import collections
 import dataclasses
 import functools
 import io
+import math
 
 import pytest
 import torch
@@ -166,6 +168,26 @@ def grown(x, times):
     return grown(x * 1.1, times - 1) if times else x
 
 
+class Gain:
+    __slots__ = ("steps",)
+
+    def __init__(self):
+        self.steps = collections.deque([0.5, 1.5])
+
+    def __mul__(self, other):
+        return other * sum(self.steps)
+
+    @classmethod
+    def halved(cls, x, *_):
+        return x / len(cls.__name__)
+
+
+@torch.no_grad()
+def decorated(x, *_):
+    return x * grown.times
+
+
+grown.times, GAIN, PICK = 3, Gain(), torch.tensor([0.5, 1.0, 1.5, 2.0]).__getitem__
 SETTINGS, DEEPER, OFFSET, LISTED = Settings(), Deeper(), torch.tensor(3), attnc.table([1, 2, 3, 4])
 MODS = {
     "dataclass": lambda x, *_: (x * SETTINGS.gain).to(SETTINGS.dtype),
@@ -176,6 +198,10 @@ MODS = {
     "item": lambda x, b, h, p, key: x * ((key + OFFSET.item()) % 2),
     "list": lambda x, b, h, *_: x * LISTED[h],
     "defaults": lambda x, *_, gain=OFFSET: x * gain,
+    "operator": lambda x, *_: GAIN * x,
+    "class method": Gain.halved,
+    "decorated": decorated,
+    "tensor's method": lambda x, b, h, *_: x * PICK(h),
     "new tensor": lambda x, b, h, p, key: (
         torch.where(p > key, x, torch.tensor(-1.0)) * OFFSET.sqrt()
     ),
@@ -186,6 +212,31 @@ MODS = {
 def test_a_compiled_mod_may_reach_its_values_in_any_way(name):
     function = functools.partial(attnc.attention, score_mod=MODS[name])
     assert_same(compiled(function), function, qkv(5, grad=False))
+
+
+def test_a_mod_may_compute_with_lengths():
+    def function(q, k, v):
+        def score_mod(score, b, h, p, key):
+            n = k.shape[2]
+            by_head = attnc.table([n / 50, 1, 0.5, min(n, 30) / 9])
+            return score * math.sqrt(n) / max(n, 40) + by_head[h] * (key % 3)
+
+        return attnc.attention(q, k, v, score_mod=score_mod)
+
+    graph = compiled(function, dynamic=True)
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        assert_same(graph, function, qkv(5, grad=False))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(graph, function, qkv(9, grad=False))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_flex_attention_keeps_its_autocast(strict):
+    function = torch.autocast("cpu")(lambda q: attnc.torch.flex_attention(q, q, q))
+    (q,) = tensors((2, 4, 20, 16))
+    program = torch.export.export(Program(function), ([q],), strict=strict).module()
+    torch.testing.assert_close(program([q]), function(q), rtol=0, atol=0)
+    assert function(q).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("function", [attnc.attention, attnc.torch.scaled_dot_product_attention])

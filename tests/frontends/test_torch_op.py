@@ -101,21 +101,6 @@ def test_a_learned_scale_is_refused_in_a_compiled_call_too():
         torch.compile(lambda x: sdpa(x, x, x, scale=scale), backend="eager")(q)
 
 
-def test_a_compiled_kernel_ends_the_graph_once():
-    (x,), graphs = tensors((2, 4, 20, 16)), []
-    kernel = attnc.compile(attnc.describe(x, x, x))
-
-    def block(x):
-        return kernel(x * 2, x, x) + 1
-
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    out = torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)(x)
-    assert len(graphs) == 2
-    assert torch._dynamo.utils.counters["frames"]["total"] < 20  # none of the compiler's own
-    assert_close(out, TORCH_SDPA(x * 2, x, x) + 1)
-
-
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "trace",

@@ -141,7 +141,7 @@ class Description:
         """None if there is no Python mod."""
         if self.wiring or not (self._has_mods or "score_mod" in run_time or "mask_mod" in run_time):
             return None
-        q, _, _, options = self._named(arguments, run_time)
+        q, _, _, options = self.named(arguments, run_time)
         mods = trace_mods(options, q)
         return None if mods is NO_MODS else mods
 
@@ -163,12 +163,15 @@ class Description:
         if self.wiring:
             views = None if run_time else passed_through(self.wiring, self.op, arguments)
             return Inputs(views, self.options, self.captured) if views else None
-        q, k, v, options = self._named(arguments, run_time)
+        q, k, v, options = self.named(arguments, run_time)
         if self.needs_out and options.out is None:
             raise InputError(
                 "The kernel was described with an `out` whose last axis is not the adjacent one; "
                 "pass such an array as out, or describe the op without it."
             )
+        return self.given(q, k, v, options, traced)
+
+    def given(self, q: Any, k: Any, v: Any, options: Options, traced: Mods | None) -> Inputs:
         return Inputs(views_of(q, k, v, options), options, self._fitting(traced or self.captured))
 
     def _fitting(self, mods: Mods) -> Mods:
@@ -199,15 +202,15 @@ class Description:
             if name in run_time and run_time[name] != getattr(self.options, name):
                 raise InputError(f"{name} is compiled into the kernel; give it to describe().")
 
-    def _named(
-        self, arguments: Sequence[Any], run_time: dict[str, Any]
+    def named(
+        self, arguments: Sequence[Any], run_time: dict[str, Any], described: Options | None = None
     ) -> tuple[Any, Any, Any, Options]:
         self._check_run_time(run_time)
         given = run_time | dict(zip(("q", "k", "v", "mask"), arguments, strict=False))
         if len(given) != len(run_time) + len(arguments) or not {*"qkv"} <= set(given):
             raise InputError("The kernel takes q, k, v and an optional mask, each once.")
         q, k, v = (given.pop(name) for name in "qkv")
-        return q, k, v, live(self).options.updated(given)
+        return q, k, v, (described or live(self).options).updated(given)
 
     def _sizes_in(self, views: Mapping[str, View]) -> dict[str, int]:
         sizes: dict[str, int] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import operator
 import os
 import warnings
@@ -35,7 +36,7 @@ from attnc.ir.dtypes import I64
 from attnc.lazy import lazy_property
 from attnc.op.parameters import named, options_from
 from attnc.op.schedule import Schedule, schedule_from_json, schedule_to_json
-from attnc.runtime.arrays.tracers import ends_the_graph
+from attnc.runtime.arrays.tracers import is_dynamo_tracing
 from attnc.runtime.binder import bound, live
 
 
@@ -74,6 +75,8 @@ class _Default(str):
 
 
 HOST = _Default("host")
+KERNELS = weakref.WeakValueDictionary[str, "Kernel"]()  # by the names that compiled graphs hold
+_numbers = itertools.count()
 
 
 def compile(
@@ -137,6 +140,8 @@ class Kernel:
         self._compiled = compiled
         self._request = request
         self._emulates = emulate
+        self._name = str(next(_numbers))
+        KERNELS[self._name] = self
         weak = weakref.proxy(self)  # a cycle would keep its mods, and what they capture, too long
         self._run_as_given = bound(MethodType(Kernel._as_given, weak))
         self._run = bound(MethodType(Kernel._on_inputs, weak))
@@ -169,12 +174,15 @@ class Kernel:
             "notes": [*described.notes, *report["notes"]],
         }
 
-    @ends_the_graph
     def __call__(self, *arguments: Any, **run_time: Any) -> Any:
         """Takes `q, k, v, mask=None`, or for an op from MLIR the arguments in its report.
 
         Options that are left out are the objects that `describe` was given, as they are now.
         """
+        if is_dynamo_tracing():
+            from attnc.calls.graphs import kernel
+
+            return kernel.call(self._name, self._description.options, arguments, run_time)
         traced = self._description.traced(arguments, run_time)
         try:
             if (results := self._run_as_given(arguments, run_time, traced)) is not None:

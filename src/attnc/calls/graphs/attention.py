@@ -26,20 +26,29 @@ from attnc.runtime.binder import bound
 def attend(q: Tensor, k: Any, v: Any, options: Options) -> Any:
     """`attention` and its kin, while torch traces or transforms them."""
     k, v = as_tensor("k", k), as_tensor("v", v)
-    with unread():
-        mods = traced_with(options, element_type("q", q.dtype), LIBRARY, (q.numel() == 0) is True)
-    given = options._replace(score_mod=None, mask_mod=None, out=None, return_lse=False)
-    checked_schedule(given.schedule)
+    stored = stored_call(q, options)
     if differentiating(q, k, v, options.mask, options.sinks):
         check_differentiable(
             LIBRARY, options, q=q, k=k, v=v, mask=options.mask, sinks=options.sinks
         )
+    return delivered(forward(q, k, v, *stored.arguments()), options)
+
+
+def stored_call(q: Tensor, options: Options, *, gives_numbers: bool = False) -> Stored:
+    with unread(gives_numbers=gives_numbers):
+        mods = traced_with(options, element_type("q", q.dtype), LIBRARY, (q.numel() == 0) is True)
+    given = options._replace(score_mod=None, mask_mod=None, out=None, return_lse=False)
+    checked_schedule(given.schedule)
     for name, value in given._replace(mask=None, sinks=None)._asdict().items():
         for part in value if isinstance(value, list | tuple) else [value]:
             if isinstance(part, Tensor):
                 refuse_derivatives(name, part)
-    stored = Stored(given, mods.formulas, mods.numbers, [x.owner for x in mods.tables])
-    out, lse = forward(q, k, v, *stored.arguments())
+    return Stored(given, mods.formulas, mods.numbers, [x.owner for x in mods.tables])
+
+
+def delivered(results: Sequence[Tensor], options: Options) -> Any:
+    """An operator's results, as `out` and `return_lse` ask for them."""
+    out, lse = results
     out = out if options.out is None else _written(options.out, out)
     return (out, lse) if flag("return_lse", options.return_lse) else out
 
@@ -60,12 +69,13 @@ def _written(out: Any, result: Tensor) -> Any:
 def _forward_kernel(
     q: Any, k: Any, v: Any, mask: Any, sinks: Any, arrays: Any, integers: Any, text: str
 ) -> Any:
+    arrays, integers = arrays or (), integers or ()  # AOTInductor gives None for an empty list
     return _run_forward(text, len(arrays), q, k, v, mask, sinks, *arrays, *integers)
 
 
 def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
     out, lse, d_out, d_lse, of_mask, *inputs, arrays, integers, text = arguments
-    known = by_rows(out, lse, d_out, d_lse)
+    arrays, integers, known = arrays or (), integers or (), by_rows(out, lse, d_out, d_lse)
     found = _run_backward(known, of_mask, text, len(arrays), *inputs, *arrays, *integers)
     return tuple(
         out.new_empty(0) if x is None or like is None else x.to(like.dtype)
@@ -75,17 +85,17 @@ def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 @bound
 def _run_forward(text: str, count: int, q: Any, k: Any, v: Any, *others: Any) -> Any:
-    return run_forward(q, k, v, _read_flat(text, count, *others).request(q))
+    return run_forward(q, k, v, read_flat(text, count, *others).request(q))
 
 
 @bound
 def _run_backward(known: Any, of_mask: bool, text: str, count: int, *inputs: Any) -> Any:
-    (q, k, v), stored = inputs[:3], _read_flat(text, count, *inputs[3:])
+    (q, k, v), stored = inputs[:3], read_flat(text, count, *inputs[3:])
     stored = stored._replace(options=stored.options._replace(schedule=None))  # the forward pass's
     return run_backward(q, k, v, stored.request(q), known, of_mask, stored.partial)
 
 
-def _read_flat(text: str, count: int, mask: Any, sinks: Any, *others: Any) -> Stored:
+def read_flat(text: str, count: int, mask: Any, sinks: Any, *others: Any) -> Stored:
     return read(mask, sinks, others[:count], others[count:], text)
 
 
@@ -109,7 +119,7 @@ class _Passes:
 
 def _differentiated(below: Any, *arguments: Any) -> Any:
     *inputs, arrays, integers, text = arguments
-    return node(_Passes(below, integers, text), *inputs, *arrays)
+    return node(_Passes(below, integers, text), *inputs, *(arrays or ()))
 
 
 def _with_kept_seed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,9 +8,10 @@ its inputs and makes the call, which the tracers after dynamo then follow as any
 
 from __future__ import annotations
 
-import builtins
+import collections
 import enum
 import functools
+import math
 import operator
 import sys
 import types
@@ -28,6 +29,7 @@ from torch._dynamo.variables import VariableTracker
 from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from attnc.calls.graphs.substitutes import ABSENT, MATH, Globals, Substitute
 from attnc.calls.mods.tracing import table
 from attnc.errors import UnsupportedError
 from attnc.op.schedule import Schedule
@@ -35,7 +37,6 @@ from attnc.runtime.arrays.tracers import standing_for_numpy
 
 _LIBRARIES = {"attnc", "numpy", "torch", *sys.stdlib_module_names} - {"__main__"}
 _TABLE = type(table([0]))
-_ABSENT = "attnc: there is no such attribute"
 _recipes: list[Maker] = []
 
 
@@ -76,12 +77,12 @@ def _capture(context: Any) -> None:
     try:
         recipe = reader.maker(given)
         _rehearsed(recipe, reader.examples, translator.fake_mode)
-    except _FromDynamo as carrier:
-        raise carrier.args[0] from None
-    except torch._dynamo.exc.TorchDynamoException:
-        raise
-    except Exception as error:  # outside the graph the call then works, or raises its own error
-        context.graph_break(f"This call of attnc cannot be part of a graph: {error}")
+    except (Exception, _FromDynamo) as raised:
+        error = raised.args[0] if isinstance(raised, _FromDynamo) else raised
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise error from None
+        # Outside the graph the call then works, or raises its own error.
+        context.graph_break(f"This call of attnc cannot be part of a graph: {error}".rstrip("."))
     finally:
         reader.close()
     _recipes.append(recipe)
@@ -121,43 +122,6 @@ class _Members(dict[Any, Maker]):
         except Exception as error:
             raise _FromDynamo(error) from None
         return self[name]
-
-
-class _Globals(dict[str, Any]):
-    def __init__(self, module: str, get: Callable[[str], Any]) -> None:
-        super().__init__(__name__=module, __builtins__=builtins)
-        self._get = get
-
-    def __missing__(self, name: str) -> Any:
-        return self._get(name)
-
-
-class _StandIn:
-    """For an object, a class or a module of the user's."""
-
-    def __init__(self, kind: type, get: Callable[[str], Any]) -> None:
-        vars(self).update(_attnc_kind=kind, _attnc_get=get)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return self._attnc_kind
-
-    def __getattr__(self, name: str) -> Any:
-        if isinstance(value := self._attnc_get(name), str) and value == _ABSENT:
-            raise AttributeError(f"{self._attnc_kind.__name__!r} object has no attribute {name!r}")
-        return value
-
-    def __bool__(self) -> bool:
-        name = next((x for x in ("__bool__", "__len__") if hasattr(self._attnc_kind, x)), None)
-        return name is None or bool(self._attnc_get(name)())
-
-
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments, **named: self.__getattr__(name)(*arguments, **named)
-
-
-for _name in ("call", "getitem", "len", "iter", "contains", "instancecheck"):
-    setattr(_StandIn, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
 def _is_ours(module: object) -> bool:
@@ -206,18 +170,26 @@ class _Reader:
             variable, variables.UserFunctionVariable | variables.NestedUserFunctionVariable
         ):
             return self._function(variable, variable.source)
+        if isinstance(getattr(variable, "obj", None), variables.TensorVariable):  # its method
+            name = getattr(variable, "name", None) or variable.descriptor.__name__
+            return self._applied(getattr, self.maker(variable.obj), _constant(name))
         kind = variable.python_type()
         if issubclass(kind, list | tuple) and not issubclass(kind, torch.Size):
             items = map(self.maker, self._items(variable))
             build = getattr(kind, "_make", list if issubclass(kind, list) else tuple)
             return self._applied(lambda *x: build(x), *items)
-        if kind is torch.Size:
-            return self._applied(lambda *x: torch.Size(x), *map(self.maker, self._items(variable)))
+        if kind in (torch.Size, set, frozenset, collections.deque):
+            return self._applied(lambda *x: kind(x), *map(self.maker, self._items(variable)))
+        if kind in (range, slice):
+            return self._applied(kind, *map(self.maker, variable.items))
         if issubclass(kind, dict):
             keys = self._items(variable)
             values = [self._builtin(operator.getitem, variable, key) for key in keys]
             pairs = [self.maker(x) for pair in zip(keys, values, strict=True) for x in pair]
             return self._applied(lambda *x: dict(zip(x[::2], x[1::2], strict=True)), *pairs)
+        if kind is types.MethodType:
+            parts = (self._attribute(variable, x) for x in ("__func__", "__self__"))
+            return self._applied(types.MethodType, *parts)
         if kind is functools.partial:
             parts = (self._attribute(variable, x) for x in ("func", "args", "keywords"))
             return self._applied(lambda a, b, c: functools.partial(a, *b, **c), *parts)
@@ -232,6 +204,8 @@ class _Reader:
         value = getattr(variable, "value", None)
         if isinstance(variable, variables.functions.WrapperUserFunctionVariable):
             return self.maker(self._builtin(getattr, variable, self._built(variable.attr_to_trace)))
+        if value is math or value is math.sqrt:
+            return _constant(MATH if value is math else MATH.sqrt)
         if issubclass(kind, types.ModuleType):
             is_fixed = _is_ours(value.__name__)  # type: ignore[union-attr]
         elif issubclass(kind, type):
@@ -245,7 +219,7 @@ class _Reader:
         if is_fixed:
             return _constant(variable.as_python_constant())
         members = self._lazily(lambda name: self._member(variable, kind, name))
-        return lambda building: _StandIn(kind, lambda name: building.make(members[name]))
+        return lambda building: Substitute(kind, lambda name: building.make(members[name]))
 
     def _member(self, variable: Any, kind: type, name: str) -> Maker:
         if issubclass(kind, type) and name in ("__call__", "__instancecheck__"):
@@ -288,17 +262,20 @@ class _Reader:
             if x is not None
         }
         members = self._lazily(lambda name: self._global(scope, name))
+        own_names = vars(variable.fn) if hasattr(variable, "fn") else ()
+        attributes = {x: self._attribute(variable, x) for x in own_names if x[0] != "_"}
 
         def maker(building: _Building) -> Any:
             def get(name: str) -> Any:
                 return building.make(members[name]) if name in scope else scope[name]
 
-            own = scope if _is_ours(module) else _Globals(module, get)
+            own = scope if _is_ours(module) else Globals(module, get)
             cells = tuple(types.CellType() for _ in code.co_freevars)
             function = building.made[maker] = types.FunctionType(code, own, None, None, cells)
             function.__defaults__, function.__kwdefaults__ = map(building.make, (defaults, named))
             for at, content in closure.items():
                 cells[at].cell_contents = building.make(content)
+            vars(function).update({name: building.make(x) for name, x in attributes.items()})
             return function
 
         return maker
@@ -346,7 +323,7 @@ class _Reader:
         return self._built(function).call_function(self._translator, list(arguments), {})
 
     def _getattr(self, variable: Any, name: str) -> Any:
-        return self._builtin(getattr, variable, self._built(name), self._built(_ABSENT))
+        return self._builtin(getattr, variable, self._built(name), self._built(ABSENT))
 
     def _attribute(self, variable: Any, name: str) -> Maker:
         return self.maker(self._getattr(variable, name))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -72,7 +72,7 @@ class Stored(NamedTuple):
         found = {name: x.item() if isinstance(x, Tensor) else x for name, x in self.numbers.items()}
         small = {name for name, x in found.items() if x.__class__ is int and abs(x) < SMALL}
         formulas = Formulas(
-            _narrowed(self.formulas.score_mod, small), _narrowed(self.formulas.mask_mod, small)
+            narrowed(self.formulas.score_mod, small), narrowed(self.formulas.mask_mod, small)
         )
         tables = tuple([view_of("a table", x) for x in self.tables])
         if any(x.empty for x in tables) and not view_of("q", q).empty:
@@ -141,7 +141,7 @@ def _parsed(text: str) -> tuple[dict[str, Any], Formulas]:
     return call, Formulas(*mods)
 
 
-def _narrowed(formula: Formula | None, names: set[str]) -> Formula | None:
+def narrowed(formula: Formula | None, names: Container[object]) -> Formula | None:
     """A symbol's size is known only now."""
     return formula and tuple(
         x._replace(name="number") if x.name == "wide" and x.detail in names else x for x in formula

@@ -19,7 +19,7 @@ from attnc.ir.dtypes import BOOL, F32, F64, I64, DType
 from attnc.op.formula import Formula
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.library import Library, library_of
-from attnc.runtime.arrays.tracers import is_traced
+from attnc.runtime.arrays.tracers import is_traced, table_of_symbols
 from attnc.runtime.arrays.view import LISTS, View, from_list, view_of
 from attnc.runtime.binder import bound
 
@@ -55,6 +55,8 @@ def table(array: Any) -> Table:
         return array
     if is_traced(array):  # it is checked when a mod indexes it
         return Table(array)
+    if isinstance(array, LISTS) and (tensor := table_of_symbols(array)) is not None:
+        return Table(tensor)
     name = "The argument of attnc.table"
     array = from_list(name, array) if isinstance(array, LISTS) else array
     view_of(name, array)  # refuses what is not an array

@@ -40,6 +40,8 @@ def flex_attention(
         raise InputError("Both return_lse and return_aux were given; keep return_aux.")
     if return_aux is not None and return_aux.max_scores:
         raise UnsupportedError("attnc does not return max_scores; ask for the lse alone.")
+    check_dense(query=query, key=key, value=value)
+    query, key, value = autocast(query, key, value)  # a strict export hides it from `_attend`
     wants_lse = return_lse if return_aux is None else return_aux.lse
     result = _attend(query, key, value, score_mod, block_mask, scale, enable_gqa, wants_lse)
     if return_aux is None:
@@ -56,7 +58,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
     from torch.nn.attention.flex_attention import BlockMask
 
     score_mod, block_mask, scale, enable_gqa, return_lse = others
-    check_dense(query=query, key=key, value=value)
     if not query.ndim == key.ndim == value.ndim == 4:
         raise InputError(
             f"query, key and value have {query.ndim}, {key.ndim} and {value.ndim} dimensions; "
@@ -72,7 +73,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
             "create_block_mask, or give a mask_mod to attnc.attention."
         )
     return attention(
-        *autocast(query, key, value),
+        query,
+        key,
+        value,
         scale=scale,
         score_mod=score_mod,
         mask_mod=None if block_mask is None else rule_of(block_mask, query, key),

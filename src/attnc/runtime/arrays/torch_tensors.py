@@ -31,6 +31,7 @@ _GRAPHS_KEEP_PINNED_MEMORY = torch.__version__ >= "2.11"
 
 class _Thread(threading.local):
     is_unread = False
+    gives_numbers = False
 
 
 _thread = _Thread()
@@ -42,16 +43,24 @@ class _Unread(View):
         """A size that is a symbol is checked when the graph runs."""
         return any((size == 0) is True for size in self.shape)
 
+    def numpy(self) -> Any:
+        """For its `item()`, which is a symbol."""
+        return self.owner
+
 
 @contextmanager
-def unread() -> Iterator[None]:
-    """For tracing a mod into a graph: each tensor is as if on a card, and has no address."""
-    outer, _thread.is_unread = _thread.is_unread, True
+def unread(*, gives_numbers: bool = False) -> Iterator[None]:
+    """For tracing a mod into a graph: each tensor is as if on a card, and has no address.
+
+    With `gives_numbers`, a single value on the host becomes a number, as it does outside a graph.
+    """
+    outer = _thread.is_unread, _thread.gives_numbers
+    _thread.is_unread, _thread.gives_numbers = True, gives_numbers
     try:
         with unbound():
             yield
     finally:
-        _thread.is_unread = outer
+        _thread.is_unread, _thread.gives_numbers = outer
 
 
 class Torch(Library):
@@ -109,7 +118,8 @@ class Torch(Library):
         effect(_native._increment_version)((array,))  # so that autograd notices the change
 
     def is_resident(self, array: Any) -> bool:
-        return (not array.is_cpu and bool(array.is_cuda)) or _thread.is_unread
+        is_on_card = not array.is_cpu and bool(array.is_cuda)
+        return is_on_card or (_thread.is_unread and not _thread.gives_numbers)
 
     def stream(self, place: Place) -> int:
         if not torch.cuda.is_initialized():

@@ -48,6 +48,23 @@ def symbol_kind(value: object) -> Literal["bool", "int", "float"] | None:
     return _SYMBOLS.get(type(value).__name__)
 
 
+def table_of_symbols(items: Any) -> Any:
+    """A tensor for a list that holds symbols, in the types that NumPy gives. Otherwise None."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._len_torch_dispatch_stack():
+        return None
+    leaves = torch.utils._pytree.tree_leaves(items)
+    if not any(map(symbol_kind, leaves)):
+        return None
+    is_float = any(isinstance(x, float | torch.SymFloat) for x in leaves)
+    one = torch.ones((), dtype=torch.float64 if is_float else torch.int64, device="cpu")
+
+    def stacked(x: Any) -> Any:
+        return torch.stack([*map(stacked, x)]) if isinstance(x, list | tuple) else one * x
+
+    return standing_for_numpy(stacked(items))
+
+
 def standing_for_numpy(tensor: Any) -> Any:
     """`torch.compile` makes tensors of NumPy's arrays, but a mod still follows NumPy's rules."""
     alias = tensor.detach()
