@@ -163,6 +163,23 @@ def test_forced_subgroups(rng, subgroups):
     assert_accurate(lowered.run(), q, k, v)
 
 
+@pytest.mark.parametrize(
+    ("keys", "subgroups"),
+    first(1, [(40, (2, 1, 1)), (24, (1, 1, 2)), (8, (1, 1, 1)), (72, (2, 2, 1)), (96, (1, 1, 1))]),
+)
+@pytest.mark.parametrize("target", first(1, ["gfx942 with 32 rows", "gfx950 with 32 rows"]))
+def test_an_instruction_of_32_rows_takes_any_tiles(rng, target, keys, subgroups):
+    q, k, v = qkv(rng, 70, 150, batch=(), d=24, dv=40, dtype="bf16")
+    schedule = attnc.Schedule(query_tile=64, key_tile=keys, subgroups=subgroups)
+    check(q, k, v, run=emulated(ALL[target]), schedule=schedule, causal=True, q_offset="end")
+
+
+@pytest.mark.parametrize(("queries", "height"), [(4096, 32), (1, 16)])
+def test_the_search_takes_32_rows_only_where_it_can_fill_them(rng, queries, height):
+    lowering = Lowered("gfx942", *qkv(rng, queries, 64, batch=(), d=64, dtype="f16")).lowering
+    assert (lowering.tactics.matrix.m, lowering.spills) == (height, 0)
+
+
 @pytest.mark.parametrize("fused", [True, thorough(False)])
 def test_weights_too_small_for_a_normal_f16_still_count(fused):
     """gfx90a's matrix instruction would drop them, and here they make the whole result."""

@@ -1,6 +1,8 @@
 """GPU targets through files: MLIR configurations, saved kernels and the command line."""
 
 import json
+import pickle
+import re
 import struct
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from support import ptx
 from support.accuracy import assert_accurate
 from support.arrays import qkv
 from support.command_line import cli as cli
-from support.mlir import compiled, fixture, read_text
+from support.marks import thorough
+from support.mlir import compiled, fixture, function, maps, read_text
 from support.paths import STORED
 from support.ptx.card import InterpretedCard
 from support.vulkan import adapter
@@ -63,6 +66,58 @@ def test_a_files_tiles_are_kept_and_its_instruction_is_adapted(rng):
 def test_the_instruction_that_is_used_needs_no_note(tmp_path):
     report = attnc.compile(reconfigured(tmp_path, "32x32x8", "16x16x16"), "gfx942").report
     assert not any("MFMA_F32" in x for x in report["notes"])
+
+
+def taller(folder, instruction, *changes):
+    text = CONFIGURED.read_text().replace("[1, 64, 0", "[1, 128, 0")
+    for old, new in (("MFMA_F32_32x32x8", instruction), *changes):
+        assert old in text
+        text = text.replace(old, new)
+    return read_text(folder, text)[0]
+
+
+@pytest.mark.parametrize(
+    ("target", "named", "used"),
+    [
+        ("gfx942", "MFMA_F32_32x32x8", "32x32x8"),
+        ("gfx942", "MFMA_F32_16x16x16", "16x16x16"),
+        ("gfx950", "MFMA_F32_32x32x8", "32x32x8"),
+        thorough("gfx90a", "MFMA_F32_32x32x8", "32x32x8"),
+        thorough("gfx950", "MFMA_F32_32x32x16", "32x32x16"),
+        thorough("gfx950", "MFMA_F32_16x16x16", "16x16x16"),
+        thorough("gfx942", "MFMA_F32_32x32x16", "32x32x8"),
+        thorough("gfx942", "VMFMA_F32_32x32x16", "32x32x8"),
+    ],
+)
+def test_a_files_instruction_is_used_where_its_rows_allow(rng, tmp_path, target, named, used):
+    kernel = attnc.compile(taller(tmp_path, named), target, emulate=True)
+    report, assembly = kernel.report, kernel._compiled.lower().text("assembly")
+    assert (tiles(report), report["spills"]) == ([128, 32, [4, 1, 1]], 0)
+    assert set(re.findall(r"v_mfma_f32_(\d+x\d+x\d+)", assembly)) == {used}
+    assert any("was adapted" in x for x in report["notes"]) == (used not in named)
+    q, k, v = qkv(rng, 140, 45, batch=(), d=64, dtype="f16")
+    assert_accurate(kernel(q, k, v), q, k, v)
+
+
+def test_a_pickled_kernel_keeps_its_files_instruction(tmp_path):
+    kernel = attnc.compile(taller(tmp_path, "MFMA_F32_16x16x16"), "gfx942", emulate=True)
+    assert pickle.loads(pickle.dumps(kernel))._compiled.code == kernel._compiled.code
+
+
+def test_an_instruction_is_followed_in_a_file_that_gives_no_tiles(tmp_path):
+    config = "#iree_gpu.lowering_config<{mma_kind = #iree_gpu.mma_layout<MFMA_F32_32x32x8_F16>}>"
+    text = function(f"{{{maps()}, lowering_config = {config}}}")
+    (op,) = read_text(tmp_path, text.replace("xf32", "xf16").replace("2x5x4", "2x64x4"))
+    report = attnc.compile(op, "gfx950").report
+    assert report["matrix_instruction"] == "mfma_32x32x8"
+    assert not any("file" in x or "ignored" in x for x in report["notes"])
+
+
+@pytest.mark.thorough
+def test_an_instruction_that_cannot_fit_gives_way(tmp_path):
+    op = taller(tmp_path, "MFMA_F32_32x32x8", ("x64xf16", "x16xf16"), ("0, 32, 0]", "0, 16, 0]"))
+    report = attnc.compile(op, "gfx942", memory_limit=1500).report
+    assert "mfma_16x16x16: it does not fit" in note(report, "MFMA_F32_32x32x8_F16")
 
 
 def test_an_op_in_f32_has_no_use_for_the_instruction(tmp_path):
@@ -216,6 +271,6 @@ def test_bench_on_vulkan(cli):
 def test_targets_lists_the_gpus(cli, no_cards):
     adapter()
     lines = [" ".join(line.split()) for line in cli("targets").out.splitlines()]
-    assert "gfx950 AMD, mfma_16x16x32 64 163,840 no, compile or emulate" in lines
+    assert "gfx942 AMD, mfma_16x16x16, mfma_32x32x8 64 65,536 no, compile or emulate" in lines
     assert "NVIDIA none. The nvidia driver is missing." in lines
     assert any(line.startswith("Vulkan") and "shared bytes" in line for line in lines)

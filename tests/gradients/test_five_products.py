@@ -13,11 +13,11 @@ from support.differentiate import (
     exact,
     exact_packed,
 )
+from support.gpus import ALL
 from support.marks import thorough
 
 import attnc
 from attnc import Schedule
-from attnc.backends.targets.gpu import GPUS
 from attnc.calls import gradients
 from attnc.calls.devices import Emulated
 from attnc.runtime.emulator.global_memory import Workspace
@@ -50,7 +50,7 @@ def card(request):
 
 
 def on(name):
-    return Emulated(GPUS[name])
+    return Emulated(ALL[name])
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,8 @@ def on(name):
         thorough("sm_80", "f16", Schedule(query_tile=40, key_tile=24, subgroups=(2, 1, 2))),
         thorough("sm_86", "f32", None),
         thorough("gfx942", "bf16", None),
+        thorough("gfx942 with 32 rows", "bf16", None),
+        thorough("gfx950 with 32 rows", "f16", Schedule(query_tile=40, key_tile=32)),
         thorough("gfx1100", "f16", Schedule(value_tile=40)),
         thorough("gfx1201", "bf16", Schedule(value_tile=40)),
     ],

@@ -6,18 +6,18 @@ import torch
 from support.arrays import normal, qkv
 from support.differentiate import assert_near, both_passes, check_gradients, check_packed, exact
 from support.dropout import check_dropout
+from support.gpus import ALL
 from support.marks import thorough
 from support.vulkan import adapter
 
 from attnc import Schedule
-from attnc.backends.targets.gpu import GPUS
 from attnc.calls import gradients
 from attnc.calls.devices import Emulated
 from attnc.calls.dropout import Dropout
 
 
 def on(name):
-    return Emulated(GPUS[name])
+    return Emulated(ALL[name])
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,8 @@ def on(name):
         thorough("sm_80", "f16"),
         thorough("gfx1201", "bf16"),
         thorough("gfx950", "f16"),
+        thorough("gfx942 with 32 rows", "f16"),
+        thorough("gfx950 with 32 rows", "bf16"),
         thorough("vulkan", "f32"),
     ],
 )

@@ -16,7 +16,9 @@ from support.running import _prepared
 ALL = GPUS | {
     "vulkan with subgroups and f16": replace(
         GPUS["vulkan"], lanes=8, converts_f16=True, memory_limit_bytes=32_768
-    )
+    ),
+    "gfx942 with 32 rows": GPUS["gfx942"].held_to("mfma_32x32x8"),
+    "gfx950 with 32 rows": GPUS["gfx950"].held_to("mfma_32x32x16"),
 }
 CONSUMER = ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200")
 # The others differ from one of these only in their sizes, and gfx90a in its denormals.

@@ -118,7 +118,7 @@ def compile(
     notes: list[str] = []
     if op.advice and given is None:
         request, notes = advised(op.op, op.advice, request)
-    elif op.advice:
+    elif op.advice and str(op.advice.schedule):
         notes = [f"The schedule that was asked for replaces the file's, {op.advice.schedule}."]
     noted = replace(op, notes=(*op.notes, *notes))
     return Kernel(noted, compiled_op(op.op, *request), request, emulate=emulate)

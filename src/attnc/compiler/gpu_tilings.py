@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from attnc.backends.gpu.lower.layout import Grid
-from attnc.backends.targets.gpu import Gpu
+from attnc.backends.targets.gpu import Gpu, Mma
 from attnc.backends.targets.matrix import choose, common_type
 from attnc.compiler.gpu_costs import Estimate
 from attnc.compiler.model import Candidate
@@ -95,20 +95,31 @@ def _factor_type(op: AttentionOp, target: Gpu) -> DType | None:
     return dtype
 
 
+def _instructions(target: Gpu, dtype: DType | None) -> list[Mma]:
+    """The best of each height, the lowest first."""
+    heights = sorted({x.m for x in target.matrices})
+    best = (choose((x for x in target.matrices if x.m == m), dtype) for m in heights)
+    return [x for x in best if x]
+
+
 def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Candidate]:
     dtype = _factor_type(op, target)
-    matrix = choose(target.matrices, dtype)
-    factor_type = dtype if matrix else None
-    least, few = matrix.m if matrix else 4, _few_rows(op)
+    matrices: Sequence[Mma | None] = _instructions(target, dtype) or [None]
+    factor_type = dtype if matrices[0] else None
+    least, few = matrices[0].m if matrices[0] else 4, _few_rows(op)
     heights = _powers(least, _LARGEST_TILE) if few is None else {few, min(few, least)}
     widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles
     heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
     values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
     is_forced = bool(schedule.query_tile or schedule.value_tile or schedule.subgroups)
-    for subgroups, rows in itertools.product(
-        _subgroups(schedule, target), [schedule.query_tile] if schedule.query_tile else heights
+    for matrix, subgroups, rows in itertools.product(
+        matrices,
+        _subgroups(schedule, target),
+        [schedule.query_tile] if schedule.query_tile else heights,
     ):
         down, across = subgroups[0], subgroups[1] * subgroups[2]
+        if matrix and matrix.m > least and rows % (down * matrix.m):
+            continue  # a lower instruction would have fewer idle rows
         grid = Grid.of(target, (down, across), rows, matrix)
         if grid.down(rows).room >= 2 * max(rows, least) and down > 1 and not schedule.subgroups:
             continue  # half the threads would have no row

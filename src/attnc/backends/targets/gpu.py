@@ -45,7 +45,7 @@ class Gpu:
     memory_limit_bytes: int  # shared, for one workgroup
     registers: int  # of 4 bytes, the most for one thread
     workgroup_registers: int  # the most for all threads of a workgroup together
-    matrices: tuple[Mma, ...] = ()
+    matrices: tuple[Mma, ...] = ()  # the search tries the first of each height
     register_step: int = 8  # a thread is given a multiple of so many
     most_threads: int = 1024
     converts_f16: bool = True  # otherwise, as for bf16 on Vulkan, the bits are taken apart
@@ -80,6 +80,11 @@ class Gpu:
     def lanes_in_words(self, dtype: DType) -> str:
         return f"subgroups of {self.lanes} lanes" if self.lanes > 1 else "no subgroups"
 
+    def held_to(self, instruction: str | None) -> Gpu:
+        """With no other matrix instruction, if it has one of that name."""
+        named = tuple(x for x in self.matrices if x.name == instruction)
+        return replace(self, matrices=named or self.matrices)
+
 
 def _rows(*steps: int) -> tuple[Step, ...]:
     return tuple((step, 0) for step in steps)
@@ -90,13 +95,20 @@ def _columns(*steps: int) -> tuple[Step, ...]:
 
 
 def _amd(name: str, k: int, a: Fragment, c: Fragment) -> Mma:
-    return Mma(name, 16, 16, k, (F16, BF16), a, a.transposed, c)
+    side = 1 + sum(rows for rows, _ in a.lanes)
+    return Mma(name, side, side, k, (F16, BF16), a, a.transposed, c)
 
 
 _DOWN, _ACROSS = _rows(1, 2, 4, 8), _columns(1, 2, 4, 8)
 _MFMA_C = Fragment(_ACROSS + _rows(4, 8), _rows(1, 2))
 MFMA = _amd("mfma_16x16x16", 16, Fragment(_DOWN + _columns(4, 8), _columns(1, 2)), _MFMA_C)
 MFMA_WIDE = _amd("mfma_16x16x32", 32, Fragment(_DOWN + _columns(8, 16), _columns(1, 2, 4)), _MFMA_C)
+_TALL = _DOWN + _rows(16)
+_TALL_C = Fragment(_ACROSS + _columns(16) + _rows(4), _rows(1, 2, 8, 16))
+MFMA_TALL = _amd("mfma_32x32x8", 8, Fragment(_TALL + _columns(4), _columns(1, 2)), _TALL_C)
+MFMA_TALL_WIDE = _amd(
+    "mfma_32x32x16", 16, Fragment(_TALL + _columns(8), _columns(1, 2, 4)), _TALL_C
+)
 WMMA_11 = _amd(
     "wmma_16x16x16_gfx11",
     16,
@@ -133,7 +145,9 @@ MMA_TURING = Mma(
 
 WGMMA = Matrix("wgmma_m64k16", 64, 8, 16, (F16, BF16))  # each subgroup's part lies as in MMA_SYNC
 
-_CDNA = Gpu("gfx942", "amd", 64, 65_536, 256, 131_072, (MFMA,), wide_read_lanes=(1, 2, 20))
+_CDNA = Gpu(
+    "gfx942", "amd", 64, 65_536, 256, 131_072, (MFMA, MFMA_TALL), wide_read_lanes=(1, 2, 20)
+)
 _RDNA = Gpu("gfx1100", "amd", 32, 65_536, 256, 196_608, (WMMA_11,), register_step=24)
 _SMALL_RDNA = replace(_RDNA, workgroup_registers=131_072, register_step=16)
 _AMPERE = replace(
@@ -172,7 +186,7 @@ GPUS = {
             _CDNA,
             name="gfx950",
             memory_limit_bytes=163_840,
-            matrices=(MFMA_WIDE,),
+            matrices=(MFMA_WIDE, MFMA_TALL_WIDE, MFMA, MFMA_TALL),
             converts_bf16=True,
             size=gpu_sizes.MI355X,
         ),

@@ -75,5 +75,7 @@ def read_code(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Compil
             f"The kernel is for {machine['name']!r:.40}, an unknown target; upgrade attnc."
         )
     gpu = replace(GPUS[machine["name"]], **{name: machine[name] for name in _GPU_FIELDS})
+    if manifest["file_schedule"]:  # it may have named the instruction, which no schedule does
+        gpu = gpu.held_to(report.get("matrix_instruction"))
     plan = LaunchPlan.from_json(launch)
     return Compiled(gpu, files[CODE_FILES[gpu.vendor]], signature, report, plan=plan)

@@ -59,7 +59,7 @@ def read_schedule(
     words = {x.text for tokens in (config, launch, *around) for x in everything(tokens)}
     for_gpu = any(mark in word for word in words for mark in _GPU_WORDS)
     subgroups = _subgroups(source, [*source.tokens, *launch], axes, roles) if for_gpu else None
-    unused = [name for name in fields if name not in (*_PARALLEL, *_SERIAL, "tile_sizes")]
+    unused = [x for x in fields if x not in (*_PARALLEL, *_SERIAL, "tile_sizes", "mma_kind")]
     unused += ["the inner levels of tile_sizes"] * (len(serial) > 1 and "tile_sizes" in fields)
     unused += [first(config)] * bool(config and not fields)
     unused += ["decomposition_config"] * ("decomposition_config" in given)
@@ -77,7 +77,8 @@ def read_schedule(
         except ScheduleError:
             notes.append(f"The file's {name}, {size}, is out of range, and was ignored.")
     instructions = _instructions([*source.tokens, *launch])
-    return Advice(schedule, for_gpu, instructions) if str(schedule) else None, notes
+    says_something = str(schedule) or (for_gpu and instructions)
+    return Advice(schedule, for_gpu, instructions) if says_something else None, notes
 
 
 def _instructions(tokens: Tokens) -> tuple[str, ...]:

@@ -36,17 +36,22 @@ class Instruction(NamedTuple):
     c: Operand
 
 
-def _amd(lanes: int, elements: int, k: Callable[[Array, Array], Array], c: Operand) -> Instruction:
-    """A lane holds part of row `lane % 16` of A, and the same part of that column of B."""
-    a = Operand(elements, lambda lane, i: (lane % 16, k(lane, i)))
-    b = Operand(elements, lambda lane, i: (k(lane, i), lane % 16))
+def _amd(
+    lanes: int, elements: int, k: Callable[[Array, Array], Array], c: Operand, m: int = 16
+) -> Instruction:
+    """A lane holds part of row `lane % m` of A, and the same part of that column of B."""
+    a = Operand(elements, lambda lane, i: (lane % m, k(lane, i)))
+    b = Operand(elements, lambda lane, i: (k(lane, i), lane % m))
     return Instruction(lanes, a, b, c)
 
 
 _MFMA_C = Operand(4, lambda lane, i: (4 * (lane // 16) + i, lane % 16))
+_MFMA_32_C = Operand(16, lambda lane, i: (8 * (i // 4) + 4 * (lane // 32) + i % 4, lane % 32))
 INSTRUCTIONS = {
     "mfma_16x16x16": _amd(64, 4, lambda lane, i: 4 * (lane // 16) + i, _MFMA_C),
     "mfma_16x16x32": _amd(64, 8, lambda lane, i: 8 * (lane // 16) + i, _MFMA_C),
+    "mfma_32x32x8": _amd(64, 4, lambda lane, i: 4 * (lane // 32) + i, _MFMA_32_C, 32),
+    "mfma_32x32x16": _amd(64, 8, lambda lane, i: 8 * (lane // 32) + i, _MFMA_32_C, 32),
     "wmma_16x16x16_gfx11": _amd(
         32, 16, lambda lane, i: i, Operand(8, lambda lane, i: (2 * i + lane // 16, lane % 16))
     ),

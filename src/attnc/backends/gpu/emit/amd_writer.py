@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from attnc.backends.gpu.emit.writer import GLOBAL, GpuWriter, Typed
 from attnc.backends.llvm.writer import type_of
-from attnc.backends.targets.gpu import MFMA, MFMA_WIDE, WMMA_11, WMMA_12
+from attnc.backends.targets.gpu import MFMA, MFMA_TALL, MFMA_TALL_WIDE, MFMA_WIDE, WMMA_11, WMMA_12
 from attnc.ir.dtypes import BF16, F16
 from attnc.ir.nodes import Op, Shared, Tensor, Value
 
@@ -13,6 +13,10 @@ _MATRIX_INTRINSICS = {  # each with the type of its factors
     (MFMA.name, BF16): ("mfma.f32.16x16x16bf16.1k", "<4 x i16>"),
     (MFMA_WIDE.name, F16): ("mfma.f32.16x16x32.f16", "<8 x half>"),
     (MFMA_WIDE.name, BF16): ("mfma.f32.16x16x32.bf16", "<8 x bfloat>"),
+    (MFMA_TALL.name, F16): ("mfma.f32.32x32x8f16", "<4 x half>"),
+    (MFMA_TALL.name, BF16): ("mfma.f32.32x32x8bf16.1k", "<4 x i16>"),
+    (MFMA_TALL_WIDE.name, F16): ("mfma.f32.32x32x16.f16", "<8 x half>"),
+    (MFMA_TALL_WIDE.name, BF16): ("mfma.f32.32x32x16.bf16", "<8 x bfloat>"),
     (WMMA_11.name, F16): ("wmma.f32.16x16x16.f16.v8f32.v16f16", "<16 x half>"),
     (WMMA_11.name, BF16): ("wmma.f32.16x16x16.bf16.v8f32.v16i16", "<16 x i16>"),
     (WMMA_12.name, F16): ("wmma.f32.16x16x16.f16.v8f32.v8f16", "<8 x half>"),

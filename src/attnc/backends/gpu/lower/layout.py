@@ -192,7 +192,9 @@ class Grid:
         if self.instruction is None:
             return Spread.of(size, (), _PLAIN_RUN, _PLAIN_RUN)
         fragment = self.instruction.resident
-        multiple = registers_along(fragment, 1)
+        # One product's result is the next one's operand, so the runs here are never the shorter.
+        result_run = min(registers_along(self.instruction.result, 1), self._longest_run)
+        multiple = max(registers_along(fragment, 1), result_run)
         return Spread.of(size, lanes_along(fragment, 1), multiple, self._longest_run)
 
 
