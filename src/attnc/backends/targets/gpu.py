@@ -52,7 +52,7 @@ class Gpu:
     converts_bf16: bool = False  # whether one instruction rounds an f32 to it
     most_bindings: int = 8  # on Vulkan, the storage buffers that one kernel may use
     is_software: bool = False  # a CPU that plays a GPU
-    # Eight lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
+    # Some lanes read 16 bytes each from shared memory at once. Their numbers differ by these.
     wide_read_lanes: tuple[int, ...] = (1, 2, 4)
     vector: int = 16  # the most elements of one access
     copies_async: bool = False
@@ -188,6 +188,7 @@ GPUS = {
             memory_limit_bytes=163_840,
             matrices=(MFMA_WIDE, MFMA_TALL_WIDE, MFMA, MFMA_TALL),
             converts_bf16=True,
+            wide_read_lanes=(1, 2, 12, 20),
             size=gpu_sizes.MI355X,
         ),
         replace(_RDNA, size=gpu_sizes.RX_7900_XTX),

@@ -1,7 +1,8 @@
 """Count the bank conflicts of accesses to shared memory, which has 32 banks of 4 bytes.
 
 A subgroup's access is served in phases of at most 128 bytes. A phase takes one cycle for each
-different word that it wants from its busiest bank.
+different word that it wants from its busiest bank. On gfx950, reads of 8 and 16 bytes have twice
+the banks, and phases of twice the size.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ _BANKS = 32
 _WORD_BYTES = 4
 # On CDNA, 16-byte reads pair lanes 0-3 with 20-23, 4-7 with 16-19, 8-11 with 28-31, and so on.
 _CDNA_PHASE_OF_QUAD = np.array([0, 1, 2, 3, 1, 0, 3, 2])
+# With 64 banks, lanes 0-3, 12-15 and 20-27 form one phase, and the others of each 32 another.
+_CDNA4_PHASE_OF_QUAD = np.array([0, 1, 1, 0, 1, 0, 0, 1])
 
 
 class Banks:
@@ -30,10 +33,12 @@ class Banks:
 
     def count(self, target: Gpu, buffer: Shared, verb: str, access: Access) -> None:
         width = max(access.size_bytes, _WORD_BYTES)  # a wide access covers aligned runs of banks
-        slots = _BANKS * _WORD_BYTES // width
+        is_doubled = target.name == "gfx950" and verb == "read" and width > _WORD_BYTES
+        slots = (_BANKS << is_doubled) * _WORD_BYTES // width
         phase: Array = access.threads // slots
         if target.lanes == 64 and verb == "read" and width == 16:
-            phase = access.threads // 32 * 4 + _CDNA_PHASE_OF_QUAD[access.threads % 32 // 4]
+            of_quad = _CDNA4_PHASE_OF_QUAD if is_doubled else _CDNA_PHASE_OF_QUAD
+            phase = access.threads // 32 * 4 + of_quad[access.threads % 32 // 4]
         phase = access.groups.astype(np.int64) * target.most_threads + phase
         room = -(-buffer.size_bytes // width)
         phase, word = np.divmod(np.unique(phase * room + access.offsets // width), room)

@@ -12,7 +12,7 @@ from attnc.backends.gpu.lower.operands import FromRegisters, FromSheet, Reading,
 from attnc.backends.gpu.lower.renaming import through_sheet
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
 from attnc.backends.gpu.lower.staging import Stage, axis_in_memory, plain_load
-from attnc.ir import gpu_ops, ops
+from attnc.ir import ops
 from attnc.ir.dtypes import F16, F32
 from attnc.ir.nodes import Op, Value
 
@@ -88,8 +88,7 @@ class Product:
         )
         places = here.places(tile.axes)
         for first in range(0, len(places), across.run):
-            run = values[first : first + across.run]
-            gpu_ops.put(sheet.memory, sheet.offset(places[first]), gpu_ops.pack(run))
+            sheet.put(places[first], values[first : first + across.run])
         self._computed = FromSheet(grid, sheet, reading)
 
     def multiply(self, here: Elements, sums: list[Value] | None) -> list[Value]:

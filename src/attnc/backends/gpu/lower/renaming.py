@@ -7,7 +7,7 @@ from attnc.backends.gpu.lower.layout import Spread
 from attnc.backends.gpu.lower.numbers import as_operand
 from attnc.backends.gpu.lower.operands import FromSheet, Reading
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
-from attnc.ir import gpu_ops, ops
+from attnc.ir import ops
 from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Value
 
@@ -38,6 +38,5 @@ def through_sheet(
             reading.over: Position.of(down.base, down.offset(row)),
             reading.kept: here.home(reading.kept)[column],
         }
-        run = gpu_ops.pack(values[first : first + write.lanes])
-        gpu_ops.put(sheet.memory, sheet.offset(place), run)
+        sheet.put(place, values[first : first + write.lanes])
     return FromSheet(grid, sheet, reading)

@@ -1,12 +1,14 @@
 """Matrices in shared memory, padded so that threads which act together use different banks.
 
 There are 32 banks of 4 bytes. An access is served in phases of 128 bytes' worth of lanes, and a
-phase takes as many turns as the most words that it wants from one bank.
+phase takes as many turns as the most words that it wants from one bank. Where a target has twice
+as many `wide_read_lanes`, reads of 8 bytes and more have twice the banks.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from typing import NamedTuple, TypeVar
 from attnc.backends.gpu.lower.elements import Place
 from attnc.backends.gpu.lower.layout import ByThread
 from attnc.backends.targets.gpu import Gpu
+from attnc.ir import gpu_ops
 from attnc.ir.counts import round_up
 from attnc.ir.dtypes import DType
 from attnc.ir.nodes import Axis, Shared, Value
@@ -40,6 +43,11 @@ class Padding(NamedTuple):
     def start(self, row: _Number) -> _Number:
         return row * self.pitch_bytes + (row >> 3) * self.skew_bytes
 
+    @property
+    def alignment_bytes(self) -> int:
+        """Of every row."""
+        return math.gcd(*self, _ALIGNMENT_BYTES)
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -57,6 +65,13 @@ class Sheet:
         )
         base = self.padding.start(row.base) + column.base * size_bytes
         return base + (self.padding.start(row.offset) + column.offset * size_bytes)
+
+    def put(self, place: Place, run: Sequence[Value], where: Value | bool = True) -> None:
+        """In pieces, if rows are not aligned for the whole run."""
+        most = self.padding.alignment_bytes // self.memory.dtype.size_bytes
+        for first in range(0, len(run), most):
+            offset = self.offset({**place, self.columns: place[self.columns].moved(first)})
+            gpu_ops.put(self.memory, offset, gpu_ops.pack(run[first : first + most]), where)
 
 
 class Shelves:
@@ -94,13 +109,19 @@ def _best(
     target: Gpu, size_bytes: int, row_bytes: int, read: Pattern, writes: tuple[Pattern, ...]
 ) -> tuple[Padding, int]:
     """The least padding of those with the fewest conflicts. Reads count first: there are more."""
-    least = round_up(row_bytes, _ALIGNMENT_BYTES)
-    paddings = [Padding(least + pad, skew) for pad in range(0, 64, 16) for skew in range(0, 80, 16)]
+    least, step = round_up(row_bytes, _ALIGNMENT_BYTES), _ALIGNMENT_BYTES
+    # Rows that all start at multiples of 16 bytes would leave half the banks to shorter reads.
+    # An asynchronous copy needs such rows, though, and so does a typed variable.
+    if read.lanes * size_bytes < step and target.has_arena and not target.copies_async:
+        step //= 2
+    pads, skews = range(0, 64, step), range(0, _phase_bytes(target.wide_read_lanes) // 2 + 1, step)
+    paddings = [Padding(least + pad, skew) for pad in pads for skew in skews]
     reads = {x: _conflicts(read, x, size_bytes, target.wide_read_lanes) for x in paddings}
     fewest = min(reads.values())
     best = [padding for padding in paddings if reads[padding] == fewest]
+    widest = max(x.alignment_bytes for x in best)
     return min(
-        itertools.product(best, range(len(writes))),
+        itertools.product([x for x in best if x.alignment_bytes == widest], range(len(writes))),
         key=lambda x: (_conflicts(writes[x[1]], x[0], size_bytes), x[1], x[0].start(8)),
     )
 
@@ -108,7 +129,8 @@ def _best(
 def _conflicts(
     pattern: Pattern, padding: Padding, size_bytes: int, wide_lanes: tuple[int, ...] = (1, 2, 4)
 ) -> int:
-    access_bytes, extra = max(pattern.lanes * size_bytes, _BANK_BYTES), 0
+    access_bytes = max(min(pattern.lanes * size_bytes, padding.alignment_bytes), _BANK_BYTES)
+    extra = 0
     for phase in _phases(access_bytes, wide_lanes):
         banks = defaultdict(set)
         for lane in phase:
@@ -119,7 +141,7 @@ def _conflicts(
 
 
 def _phases(access_bytes: int, wide_lanes: tuple[int, ...]) -> Iterator[list[int]]:
-    count = _BANKS * _BANK_BYTES // access_bytes
+    count = min(_phase_bytes(wide_lanes) // access_bytes, _BANKS)
     first = list(range(count))
     if access_bytes == 16:
         first = [0]
@@ -131,3 +153,7 @@ def _phases(access_bytes: int, wide_lanes: tuple[int, ...]) -> Iterator[list[int
         phase = [lane ^ lowest for lane in first]
         left.difference_update(phase)
         yield phase
+
+
+def _phase_bytes(wide_lanes: tuple[int, ...]) -> int:
+    return gpu_ops.WIDEST_ACCESS_BYTES << len(wide_lanes)

@@ -16,7 +16,7 @@ from attnc.backends import convert
 from attnc.backends.access import contiguous_axis, indices_of
 from attnc.backends.gpu.lower import tensors
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
-from attnc.backends.gpu.lower.layout import ByThread, Grid
+from attnc.backends.gpu.lower.layout import ByThread, Grid, Side
 from attnc.backends.gpu.lower.sheets import Pattern, Shelves
 from attnc.backends.gpu.lower.strided import Strided, is_strided
 from attnc.ir import gpu_ops, ops
@@ -55,6 +55,14 @@ class _Shape(NamedTuple):
     across: ByThread
     block: int
     rounds: tuple[tuple[int, int], ...]  # where each starts, along and across
+
+
+def _dealt_anew(order: Side) -> Iterator[Side]:
+    """Each way in which the threads of a phase of short accesses can lie among the first rows."""
+    inside = [bit for bit in order if bit <= _PHASE_BITS]
+    for steps in itertools.combinations(range(min(len(order), _PHASE_BITS + 1)), len(inside)):
+        near, far = iter(inside), iter(order[len(inside) :])
+        yield tuple(next(near if step in steps else far) for step in range(len(order)))
 
 
 class Stage:
@@ -130,7 +138,9 @@ class Stage:
         # threads of a phase may take rows that lie further apart.
         near, far = orders[0][:_PHASE_BITS], orders[0][_PHASE_BITS:]
         orders += [near[turn:] + near[:turn] + far for turn in range(1, len(near))]
-        for across in orders:
+        if self._grid.target.lanes == 64:  # there, short accesses have phases of 16 lanes
+            orders += [x for order in orders[: len(lows)] for x in _dealt_anew(order)]
+        for across in dict.fromkeys(orders):
             side = tuple(bit for bit in range(bits) if bit not in across)
             yield _Shape(
                 ByThread.along(side, self._lanes), ByThread.along(across, block), block, starts
@@ -245,7 +255,7 @@ class Stage:
             first, inside = places[0], self._inside(places[0])
             for step, row in enumerate(zip(*block, strict=True) if self._turns else block):
                 place = {**first, self._along: first[self._along].moved(step)}
-                gpu_ops.put(self.sheet.memory, self.sheet.offset(place), gpu_ops.pack(row), inside)
+                self.sheet.put(place, row, inside)
 
     def _converted(self, x: Value) -> Value:
         if self._source is self._dtype:
@@ -299,7 +309,7 @@ class Stage:
                 )
                 row_of = [self._converted(gpu_ops.element(vector, lane)) for lane in range(lanes)]
             inside = True if count % threads == 0 else number < count
-            gpu_ops.put(self.sheet.memory, self.sheet.offset(place), gpu_ops.pack(row_of), inside)
+            self.sheet.put(place, row_of, inside)
 
         ops.repeat(0, count, threads, move)
 
