@@ -42,7 +42,7 @@ def advised(op: AttentionOp, advice: Advice, request: Request) -> tuple[Request,
     if not isinstance(target, Gpu):
         return _kept(op, wanted, request, _CPU_STEPS, lambda _: target)
     named = next((x for name in advice.instructions if (x := _nearest(name, target))), None)
-    held, reason = target.held_to(named and named.name), None
+    held, reason = target.held_to(named.name if named else None), None
 
     def target_for(schedule: Schedule) -> Target:
         return held if named and held != target and _allows(op, schedule, target, named) else target
