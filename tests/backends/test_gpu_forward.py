@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.accuracy import assert_accurate, check, plain
-from support.arrays import TYPES, normal, pack, paginate, qkv, transposed
+from support.arrays import TYPES, normal, pack, paginate, qkv, spaced, transposed
 from support.gpus import ALL, CONSUMER, DISTINCT, Lowered
 from support.marks import first, thorough
 from support.random_calls import pick, random_calls
@@ -203,6 +203,26 @@ def test_operands_are_free_of_bank_conflicts(rng, target, d):
     for access in itertools.product("qkv", ("read", "write")):
         assert banks.phases[access] > 0
         assert banks.conflicts[access] == 0, access
+
+
+@pytest.mark.parametrize(
+    ("queries", "d", "target"),
+    first(2, itertools.product([128, 1], [80, 40, 160], ["gfx942", "gfx950"])),
+)
+def test_heads_that_are_no_power_of_two_are_free_of_bank_conflicts(rng, queries, d, target):
+    """At 80, gfx942 reads 8 bytes at a time, and gfx950 swaps rows of V."""
+    banks, arrays = Banks(), qkv(rng, queries, 128, batch=(), heads=1, d=d, dtype="f16")
+    assert_accurate(Lowered(target, *arrays).run(banks=banks), *arrays)
+    for access in itertools.product("qkv", ("read", "write")):
+        assert banks.phases[access] > 0
+        assert banks.conflicts[access] == 0, access
+
+
+@pytest.mark.parametrize("case", first(1, ["spaced", "transposed k"]))
+def test_swapped_rows_hold_operands_of_any_strides(rng, case):
+    q, k, v = qkv(rng, 70, 150, batch=(), heads=1, d=80, dtype="bf16")
+    k, v = (k, spaced(v)) if case == "spaced" else (transposed(k), v)
+    check(q, k, v, run=emulated("gfx950"))
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "sm_80"])

@@ -247,3 +247,31 @@ def test_bank_conflicts(lanes, stride, cycles):
     run(lambda i, t: gpu.put(A, t * stride, gpu.pack([ops.const(1, I32)] * lanes)), banks=banks)
     assert banks.phases == {("a", "write"): 2 * lanes}
     assert banks.conflicts["a", "write"] == 2 * lanes * (cycles - 1)
+
+
+@pytest.mark.parametrize(
+    ("target", "lanes", "together", "banks_bytes"),
+    [
+        ("gfx942", 4, [*range(4), *range(20, 24)], 128),
+        ("gfx942", 2, range(16), 128),
+        ("gfx950", 4, [*range(4), *range(12, 16), *range(20, 28)], 256),
+        ("gfx950", 2, range(32), 256),
+    ],
+)
+def test_which_lanes_of_cdna_read_together(target, lanes, together, banks_bytes):
+    """Two lanes conflict if they share a phase. gfx950's phases are IREE's `getPhaseGroups`."""
+
+    def conflicts(lane, apart_bytes):
+        def body(i, t):
+            for quarter in range(4):
+                gpu.put(A, t * 16 + quarter * 4, t.to(F32))
+            gpu.barrier()
+            others = ops.where((t ^ lane) < 1, ops.const(apart_bytes, I32), 16)
+            read = gpu.get(A, ops.where(t < 1, 0, others), F32, lanes)
+            gpu.put(Y, at(t), gpu.element(read, 0))
+
+        run(body, target=target, banks=(banks := Banks()))
+        return banks.conflicts["a", "read"]
+
+    assert [x for x in range(1, THREADS) if conflicts(x, banks_bytes)] == list(together)[1:]
+    assert not conflicts(1, banks_bytes // 2)

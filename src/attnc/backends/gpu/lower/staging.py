@@ -93,7 +93,8 @@ class Stage:
             else Pattern(x.across, x.along, self._lanes)
             for x in shapes
         ]
-        self.sheet, chosen = shelves.sheet(tile.label, dtype, rooms, read, writes)
+        may_swap = self._turns and grid.instruction is not None and not grid.target.gets_matrices
+        self.sheet, chosen = shelves.sheet(tile.label, dtype, rooms, read, writes, may_swap)
         self._shape = shapes[chosen]
         self.is_wide = self._lanes > 1 and grid.target.unrolls
         is_direct = self._source is dtype and not self._turns and may_write_early
