@@ -122,6 +122,28 @@ def test_a_read_finds_what_was_last_written(tmp_path):
     assert_close(out, BY_HEAD.swapaxes(1, 2))
 
 
+def test_an_embedding_as_iree_lowers_it(tmp_path):
+    before = """
+      %blank = tensor.empty() : tensor<2x7x4xf32>
+      %v = linalg.generic {iterator_types = ["parallel", "parallel", "parallel"], indexing_maps = [
+          affine_map<(a, b, c) -> (a, b)>, affine_map<(a, b, c) -> (a, b, c)>]}
+          ins(%ids : tensor<2x7xindex>) outs(%blank : tensor<2x7x4xf32>) {
+      ^bb0(%id: index, %old: f32):
+        %rows = arith.constant 7 : index
+        %fits = arith.cmpi slt, %id, %rows : index
+        cf.assert %fits, "index must be smaller than dim size"
+        %column = linalg.index 2 : index
+        %found = tensor.extract %table[%id, %column] : tensor<7x4xf32>
+        linalg.yield %found : f32
+      } -> tensor<2x7x4xf32>"""
+    arguments = "%table: tensor<7x4xf32>, %ids: tensor<2x7xindex>"
+    text = function(before=before).replace("%v: tensor<2x7x4xf32>", arguments)
+    kernel, ids = attnc.compile(*read_text(tmp_path, text)), np.arange(14).reshape(2, 7) // 2
+    assert_close(kernel(Q, K, V[0], ids), weighted(scores(Q, K, 0.5), V[0][ids]))
+    with pytest.raises(attnc.InputError, match="would take index 7"):
+        kernel(Q, K, V[0], ids + 1)
+
+
 def test_buffers_are_read_and_written(tmp_path):
     text = function().replace("-> tensor<2x5x4xf32>", "").replace("tensor<", "memref<")
     text = text.replace("@main(", "@main(%into: memref<2x5x4xf32>, ").replace("%out = ", "")

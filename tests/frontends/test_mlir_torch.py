@@ -1,10 +1,18 @@
 """The ops that torch-mlir writes, within attention and around it."""
 
+import re
+
 import numpy as np
 import pytest
 from support.mlir import assert_close, compiled, fixture, normal, read_text, scores, weighted
 
 import attnc
+from attnc.backends.targets.cpu import host
+from attnc.calls.plan import scalars_of
+from attnc.compiler.search import search
+from attnc.runtime.arrays.view import view_of
+from attnc.runtime.checked_memory import CheckedMemory
+from attnc.runtime.interpreter import interpret
 
 ELEMENTS = {"float32": "f32", "float16": "f16", "int64": "si64", "int32": "si32", "bool": "i1"}
 
@@ -79,6 +87,15 @@ AROUND = [
     ("aten.cat", ([X, X], -1), np.concatenate([X, X], -1)),
     ("aten.stack", ([X, X], 2), np.stack([X, X], 2)),
     ("aten.index.Tensor", (X, [None, ORDER]), X[:, ORDER]),
+    ("aten.movedim.int", (X, 0, -1), np.moveaxis(X, 0, -1)),
+    ("aten.flip", (X, [0, -1]), X[::-1, :, ::-1]),
+    ("aten.roll", (X, [-7, 1], [1, 2]), np.roll(X, (-7, 1), (1, 2))),
+    ("aten.pad", (X, [1, 2], "constant", None), np.pad(X, [(0, 0), (0, 0), (1, 2)])),
+    (
+        "aten.constant_pad_nd",
+        (X, [-1, 0, 2, -3], 1.5),
+        np.pad(X[:, :3, 1:], [(0, 0), (2, 0), (0, 0)], constant_values=1.5),
+    ),
     ("aten.triu", (X, 1), np.triu(X, 1)),
     ("aten.tril", (X, -2), np.tril(X, -2)),
     ("aten.arange.start_step", (9, 2, -3, None, None, None, None), np.arange(9, 2, -3)),
@@ -119,6 +136,15 @@ def test_a_tensor_is_cut_into_a_list(tmp_path, name, operands, parts):
     pieces = write("prim.ListUnpack", write(name, X, *operands, gives=X.copy()), gives=tuple(parts))
     got = write.kernel(tmp_path, attend(write, Q, Q, Q), *pieces)(Q, X)[1:]
     assert [x.tolist() for x in got] == [x.tolist() for x in parts]
+
+
+def test_an_op_that_torch_mlir_lacks_is_read_by_its_name(tmp_path):
+    write = Writer(Q)
+    out = write("aten.squeeze.dims", attend(write, Q, Q, Q), [0], gives=Q[0].copy())
+    write.lines[-1] = re.sub(
+        r"(torch\.\S+) (.*) : (.*) ->", r'torch.operator "\1"(\2) : (\3) ->', write.lines[-1]
+    )
+    assert_close(write.kernel(tmp_path, out)(Q), weighted(scores(Q, Q, 0.5), Q)[0])
 
 
 def test_a_mask_that_torch_builds_from_positions_is_compiled_in(tmp_path):
@@ -179,6 +205,27 @@ def test_flex_attentions_functions_are_its_mods(tmp_path):
     assert op.op.score_mod and op.op.mask_mod and not (op.op.mask or op.op.running)
     inputs, wanted = flex_case()
     assert_close(attnc.compile(op)(*inputs), wanted[0])
+
+
+def test_flex_attention_reads_no_tile_that_its_mask_hides(tmp_path, monkeypatch):
+    """Its positions are si32, so their differences may wrap."""
+    text = fixture("flex").read_text().replace("%out, %lse, %max : !q, !rows, !rows", "%out : !q")
+    (op,) = read_text(tmp_path, text.replace("[2,4,?", "[1,1,?").replace("[2,2,?", "[1,1,?"))
+    inputs, counts, read = normal(*[(1, 1, 96, 8)] * 3), [], CheckedMemory.read
+    call = op.bind(inputs, {}, refit=True).call
+
+    def counting(memory, offsets, dtype):
+        counts.append(np.size(offsets) * (memory.view is call.tensors["k"]))
+        return read(memory, offsets, dtype)
+
+    monkeypatch.setattr(CheckedMemory, "read", counting)
+    schedule = attnc.Schedule(query_tile=8, key_tile=8)
+    program = search(call.op, schedule, host(), host().memory_limit_bytes).lowering.tile
+    out = {"out": view_of("out", np.empty_like(inputs[0]))}
+    interpret(program, call.tensors | out, scalars_of(call) | {"threads": 1}, 0)
+    gap = np.subtract.outer(np.arange(96), np.arange(96))
+    tiles = ((gap > 0) & (gap < 20)).reshape(12, 8, 12, 8).any((1, 3)).sum()
+    assert 0 < sum(counts) <= tiles * 8 * 8
 
 
 def test_an_lse_that_torchs_exporter_rescales_ends_up_natural(tmp_path):

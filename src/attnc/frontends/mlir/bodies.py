@@ -27,7 +27,7 @@ _SAME = (
     *("torch_c.from_builtin_tensor", "torch_c.to_builtin_tensor", "torch.tensor_static_info_cast"),
     *(f"torch_c.{way}_{type}" for way in ("from", "to") for type in ("i1", "i64", "f64")),
 )
-_IDLE = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape")
+_IDLE = ("torch.aten._assert_tensor_metadata", "torch.bind_symbolic_shape", "cf.assert")
 _MOST_TERMS = 2000
 _MOST_STEPS = 10 * _MOST_TERMS
 

@@ -320,14 +320,18 @@ def _affine(follower: Follower, op: Op) -> Node:
 
 
 def _onnx_constant(follower: Follower, op: Op) -> Node:
-    if first(op.header) != '"onnx.Constant"' or not (value := find(op.tokens, "torch.onnx.value")):
+    if not (value := find(op.tokens, "torch.onnx.value")):
         raise UnsupportedError
     return parse_constant(op, value)
 
 
 def _global(follower: Follower, op: Op) -> Node:
-    declared = op.region.module.globals.get(op.symbol)
-    if declared is None or any(token.text == "mutable" for token in declared.header):
+    module = op.region.module
+    found = (module.globals.get((outer.region, op.symbol)) for outer in op.ancestors)
+    declared = next(filter(None, found), None)
+    if declared is None or op.symbol in module.stored_globals:
+        raise UnsupportedError
+    if any(token.text == "mutable" for token in declared.header):
         raise UnsupportedError
     return parse_constant(declared, after(declared.tokens, "="))
 
@@ -343,5 +347,5 @@ _FURTHER: dict[str, Callable[[Follower, Op], Node]] = {
     **torch_tensors.HANDLERS,
     **dict.fromkeys(affine.AFFINE, _affine),
     "memref.dim": _dim,
-    "torch.operator": _onnx_constant,
+    "onnx.Constant": _onnx_constant,
 }

@@ -16,7 +16,7 @@ from attnc.frontends.mlir.draft import Draft, Nodes
 from attnc.frontends.mlir.lexer import first
 from attnc.frontends.mlir.structure import Definition, Op
 from attnc.frontends.mlir.syntax import Type, attributes, parse_type, result_type
-from attnc.frontends.mlir.torch_ops import describe, operands_of
+from attnc.frontends.mlir.torch_ops import describe
 from attnc.ir.dtypes import BOOL, I64
 from attnc.op.parameters import Options
 
@@ -34,7 +34,7 @@ _NEUTRAL = {"smooth_softmax": (0, -1), "qk_output": (0,)}
 
 
 def read_onnx_op(source: Op) -> Draft:
-    settings, given = _settings(source), syntax.uses(source, operands_of(source))
+    settings, given = _settings(source), syntax.uses(source, source.operands)
     names = list(_RANKS)
     if len(given) == 5 + 2 * bool(settings["do_rotary"]):  # packed, with no `none` for K and V
         del names[1:3]

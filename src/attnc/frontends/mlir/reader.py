@@ -14,7 +14,6 @@ from attnc.frontends.mlir.lexer import sections
 from attnc.frontends.mlir.sites import Site
 from attnc.frontends.mlir.structure import Module, Op, Shared
 from attnc.frontends.mlir.text import Text
-from attnc.frontends.mlir.torch_ops import operator_name
 
 _ATTENTION = re.compile("attention|flash_attn|sdpa", re.IGNORECASE)
 _PATTERNS = ("transform.", "pdl.")
@@ -44,7 +43,7 @@ def find_sites(name: str, data: bytes) -> list[Site]:
         for op in Module(text, tokens, shared).body.walk():
             if called := callee(op):
                 calls.setdefault(called, []).append(op)
-            if _ATTENTION.search(operator_name(op)) and not op.name.startswith(_PATTERNS):
+            if _ATTENTION.search(op.name) and not op.name.startswith(_PATTERNS):
                 found.setdefault(op.function, []).append(op)
         copies, entries = Counter[str](), _entries(found, calls)
         for function, ops in found.items():

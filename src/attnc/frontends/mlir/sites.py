@@ -16,7 +16,7 @@ from attnc.frontends.mlir.lexer import everything
 from attnc.frontends.mlir.normalise import normalised
 from attnc.frontends.mlir.onnx_ops import GROUP_QUERY, read_onnx_op
 from attnc.frontends.mlir.structure import Op
-from attnc.frontends.mlir.torch_ops import TORCH_OPS, operator_name, read_torch_op
+from attnc.frontends.mlir.torch_ops import TORCH_OPS, read_torch_op
 
 _READERS = {
     **dict.fromkeys(IREE_OPS, lambda op: normalised(read_iree_op(op))),
@@ -110,7 +110,7 @@ class Site(NamedTuple):
 
 
 def _draft(op: Op) -> Draft:
-    if (name := operator_name(op)) not in _READERS:
+    if (name := op.name) not in _READERS:
         op.refuse(
             f"attnc cannot compile {name}; docs/mlir.md lists the attention ops that it reads."
         )

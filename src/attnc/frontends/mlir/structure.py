@@ -60,8 +60,15 @@ class Module:
         shared.functions.update({name: op for (_, name), op in self.functions.items()})
 
     @cached_property
-    def globals(self) -> dict[str, Op]:
-        return {op.symbol: op for op in self.body.walk() if op.name == "util.global"}
+    def globals(self) -> dict[tuple[Region, str], Op]:
+        """By the region that declares them, and their names."""
+        return {(op.region, op.symbol): op for op in self.body.walk() if op.name == "util.global"}
+
+    @cached_property
+    def stored_globals(self) -> set[str]:
+        """An initializer may store even to an immutable one."""
+        writers = ("util.global.store", "util.global.address")
+        return {op.symbol for op in self.body.walk() if op.name in writers}
 
     def resource(self, name: str) -> Token | None:
         return next(iter(self.aliases.get(_RESOURCE + name, ())), None)
@@ -186,6 +193,15 @@ class Op:
         self.header = [token for token in rest if not self._take_regions(token)]
         if self.name in FUNCTIONS and self.regions and not self.is_generic:
             self.regions[-1].declare(inside(self.header, "("))
+        if self.name == "torch.operator":
+            self._unwrap()
+
+    def _unwrap(self) -> None:
+        """`torch.operator "name"(...)` is the generic form of an op that torch-mlir lacks."""
+        name = self._property("name") if self.is_generic else first(self.header)
+        if name.startswith('"'):
+            self.header = self.header if self.is_generic else self.header[1:]
+            self.name, self.is_generic = name.strip('"'), True
 
     def _take_regions(self, token: Token) -> bool:
         """A region is in braces. The generic form puts a list of them in parentheses."""
@@ -214,8 +230,11 @@ class Op:
     def symbol(self) -> str:
         if names := [x.text[1:] for x in self.header if x.text[0] == "@"]:
             return names[0].strip('"')
+        return self._property("sym_name").strip('"')
+
+    def _property(self, name: str) -> str:
         properties = inside(inside(self.header, "<"), "{") or inside(self.header, "{")
-        return first(after(properties, "sym_name")[1:]).strip('"')
+        return first(after(properties, name)[1:])
 
     @property
     def ancestors(self) -> Iterator[Op]:

@@ -75,8 +75,9 @@ def _type_list(tokens: Tokens) -> list[Tokens]:
 
 
 def result_types(op: Op) -> list[Tokens]:
-    """They come last, after an arrow, `to`, `into` or a colon."""
-    marks = [n for n, token in enumerate(op.tokens) if token.text in ("->", "to", "into", ":")]
+    """They come last, after an arrow, `to`, `into` or a colon. An import's follows any `as`."""
+    words = ("->", "to", "into", ":", *["as"] * (op.name == "hal.tensor.import"))
+    marks = [n for n, token in enumerate(op.tokens) if token.text in words]
     return _type_list(op.tokens[marks[-1] + 1 :]) if marks else []
 
 

@@ -11,7 +11,7 @@ from attnc.frontends.mlir import flex, shaping, syntax
 from attnc.frontends.mlir.constants import parse_constant
 from attnc.frontends.mlir.draft import DEFAULT_SIZES, Draft, Nodes, blamed_on
 from attnc.frontends.mlir.follow import Follower
-from attnc.frontends.mlir.lexer import Tokens, first, inside
+from attnc.frontends.mlir.lexer import first
 from attnc.frontends.mlir.structure import Definition, Op
 from attnc.frontends.mlir.syntax import (
     Type,
@@ -46,14 +46,8 @@ _LAST_TWO = {"q": ("q", "d"), "k": ("k", "d"), "v": ("k", "v"), "mask": ("q", "k
 _ROLES = {"q": "query", "k": "key", "d": "head_dim", "v": "value_dim"}
 
 
-def operator_name(op: Op) -> str:
-    if op.name != "torch.operator":
-        return op.name
-    return first(attributes(op).get("name", ()) if op.is_generic else op.header).strip('"')
-
-
 def read_torch_op(source: Op) -> Draft:
-    name = operator_name(source)
+    name = source.name
     uses, options, grouped = _tm_tensor(source) if name == _TM_TENSOR else _aten(source, name)
     known = {_TM_TENSOR: ("scale", *_SEGMENTS), _FLEX: flex.ATTRIBUTES}.get(name)
     notes = ignored(source, known) if known else []
@@ -121,7 +115,7 @@ def _tm_tensor(source: Op) -> tuple[dict[str, Use], Options, bool]:
 
 
 def _aten(source: Op, name: str) -> tuple[dict[str, Use], Options, bool]:
-    values, order = operands_of(source), ("q", "k", "v", *_ORDER[name].split())
+    values, order = source.operands, ("q", "k", "v", *_ORDER[name].split())
     if not len(order) - ("enable_gqa" in order) <= len(values) <= len(order):
         source.fail(f"{name} has {len(values)} operands; it takes {', '.join(order)}.")
     pairs = zip(order, syntax.uses(source, values), strict=False)
@@ -144,10 +138,6 @@ def _aten(source: Op, name: str) -> tuple[dict[str, Use], Options, bool]:
     if name == _FLEX:
         grouped = first(attributes(source).get("enable_gqa", ())) != "false"
     return {x: use for x, use in uses.items() if x in (*_LAST_TWO, "scale")}, options, grouped
-
-
-def operands_of(source: Op) -> Tokens:
-    return source.operands or [x for x in inside(source.header, "(") if x.text[0] == "%"]
 
 
 def describe(source: Op, types: dict[str, Type], options: Options, grouped: bool) -> Description:

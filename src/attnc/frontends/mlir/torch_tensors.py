@@ -146,6 +146,51 @@ def _turn(names: Names, op: Op) -> Node:
     return shaping.transpose(source, range(len(source.shape))[::-1])
 
 
+def _move(names: Names, op: Op) -> Node:
+    source = names.data(op, op.operands)
+    old, new = (_dim(names, op, position, len(source.shape)) for position in (1, 2))
+    order = [dim for dim in range(len(source.shape)) if dim != old]
+    return shaping.transpose(source, [*order[:new], old, *order[new:]])
+
+
+def _dims(names: Names, op: Op, position: int, rank: int) -> list[int]:
+    listed = _listed(op, position)
+    return [_dim(names, listed, n, rank) for n in range(len(listed.operands))]
+
+
+def _flip(names: Names, op: Op) -> Node:
+    source, body = names.data(op, op.operands), Body()
+    at = body.positions(len(source.shape))
+    for dim in _dims(names, op, 1, len(at)):
+        at[dim] = f.sub(f.sub(body.size(source.shape[dim]), body.size(1)), at[dim])
+    return body.node(body.look_up(source, at), source.dtype, source.shape)
+
+
+def _roll(names: Names, op: Op) -> Node:
+    source, body = names.data(op, op.operands), Body()
+    at = body.positions(len(source.shape))
+    shifts, dims = torch_list(names, op), _dims(names, op, 2, len(at))
+    require(len(shifts) == len(dims))
+    for shift, dim in zip(shifts, dims, strict=True):
+        at[dim] = f.mod(f.sub(at[dim], body.size(shift)), body.size(source.shape[dim]))
+    return body.node(body.look_up(source, at), source.dtype, source.shape)
+
+
+def _pad(names: Names, op: Op) -> Node:
+    """The amounts come in pairs, from the last dimension back. A negative one crops."""
+    source, amounts = names.data(op, op.operands), torch_list(names, op)
+    has_mode, rank = short_name(op) == "pad", len(source.shape)
+    require(len(op.operands) == 3 + has_mode and len(amounts) in range(2, 2 * rank + 1, 2))
+    require(not has_mode or setting(op, op.operands[2]) == "constant")
+    is_zero = _is_none(op, 2 + has_mode)
+    filler = shaping.scalar(0, source.dtype) if is_zero else names.data(op, op.operands[-1:])
+    require(not filler.shape)
+    amounts += [0] * (2 * rank - len(amounts))
+    low, high = amounts[-2::-2], amounts[::-2]
+    shape = [shaping.total(sizes) for sizes in zip(low, source.shape, high, strict=True)]
+    return inserted(source, shaping.spread(shaping.cast(filler, source.dtype), (), shape), low)
+
+
 def _bound(index: Size, length: Size) -> Size:
     """As Python takes the ends of a slice."""
     if isinstance(index, int) and (index == 0 or index >= _TO_THE_END):
@@ -333,6 +378,10 @@ _BY_NAME: dict[str, Callable[[Names, Op], Node]] = {
     "aten.embedding": _embedding,
     "aten.arange aten.arange.start aten.arange.start_step": _arange,
     "aten.tril aten.triu": _triangle,
-    "aten.copy": _copy,
+    "aten.copy aten.copy_": _copy,
+    "aten.movedim.int": _move,
+    "aten.flip": _flip,
+    "aten.roll": _roll,
+    "aten.pad aten.constant_pad_nd": _pad,
 }
 HANDLERS = {f"torch.{name}": x for names, x in _BY_NAME.items() for name in names.split()}
