@@ -111,6 +111,7 @@ def test_one_op_of_several_is_chosen(cli):
         (["2x4x8xf32", "--head-dims=5000"], "the most is 4,096"),
         (["absent.mlir"], "absent.mlir"),
         (["saved"], "the saved kernel's source"),
+        (["saved", "--target=gfx942"], "the saved kernel's source"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(cli, arguments, words):

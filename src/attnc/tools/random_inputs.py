@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -10,28 +11,18 @@ from attnc.calls.description import Description
 from attnc.calls.wrapper_graph import Argument, Node, Values, in_order
 from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, Array
+from attnc.tools.argument_shapes import argument_shapes
 
 _RANDOM_AT_ONCE = 1 << 20
-_UNRELATED_SIZE = 2  # of an argument's dynamic dimension that is not itself an axis of the op
 
 
 def random_inputs(described: Description) -> list[Array]:
-    sizes: dict[tuple[int, int], int] = {}
-    scales: set[int] = set()
-    if wiring := described.wiring:
-        for name, node in wiring.operands.items():
-            lengths = described.shape(name) if name in described.op.operands else ()
-            for size, length in zip(node.shape[::-1], lengths[::-1], strict=False):
-                if isinstance(size, Node) and size.kind == "size":
-                    sizes.setdefault(size.detail, length)
-            if name == "scale":
-                scales = {x.detail for x in in_order([node]) if x.kind == "argument"}
+    wiring, scales = described.wiring, set[int]()
+    if wiring and "scale" in wiring.operands:
+        scales = _read_by([wiring.operands["scale"]])
     generator, inputs = np.random.default_rng(0), []
-    for position, argument in enumerate(described.arguments):
-        shape = [
-            sizes.get((position, dim), _UNRELATED_SIZE) if size is None else size
-            for dim, size in enumerate(argument.shape)
-        ]
+    for position, shape in enumerate(argument_shapes(described)):
+        argument = described.arguments[position]
         array = _random(generator, argument, shape)
         if position in scales and not shape and argument.dtype and argument.dtype.is_float:
             array[...] = max(described.op.head_dim, 1) ** -0.5
@@ -40,6 +31,22 @@ def random_inputs(described: Description) -> list[Array]:
         if (fitting := Values(inputs).shape(node)) != inputs[position].shape:
             inputs[position] = _random(generator, described.arguments[position], list(fitting))
     return inputs
+
+
+def on_integers(described: Description) -> str:
+    """A note, if lengths or indices steer the op. Random ones may leave it next to no work."""
+    if not (wiring := described.wiring):
+        return ""
+    steering = [described.arguments[n] for n in sorted(_read_by(wiring.operands.values()))]
+    names = [x.name for x in steering if x.dtype and x.dtype.is_integer and x.dtype.size_bytes > 1]
+    return (
+        f"Random integers are 0 or 1. If {', '.join(names)} holds lengths or indices, the op may "
+        "see far fewer keys than in use."
+    ) * bool(names)
+
+
+def _read_by(nodes: Iterable[Node]) -> set[int]:
+    return {x.detail for x in in_order(nodes) if x.kind == "argument"}
 
 
 def _random(generator: np.random.Generator, argument: Argument, shape: list[int]) -> Array:

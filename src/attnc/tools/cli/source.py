@@ -26,7 +26,7 @@ from attnc.op.schedule import Schedule
 from attnc.tools.cli.flags import Settings, count_of, pairs_of, parse_schedule
 from attnc.tools.cli.tensors import converted, parse_tensor, parse_type
 from attnc.tools.cli.terminal import tell
-from attnc.tools.random_inputs import random_inputs
+from attnc.tools.random_inputs import on_integers, random_inputs
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Job:
         if described.dynamic and not texts:
             listed = ",".join(f"{name}={sizes[x]}" for name, x in _dims_names(described).items())
             tell(f"note: The dynamic sizes are {listed}; --dims sets them.")
+        if not texts and (note := on_integers(described)):
+            tell(f"note: {note}")
         return replace(self, description=described.with_sizes(sizes)), inputs
 
 

@@ -29,6 +29,7 @@ from attnc.tools.cli.flags import (
 from attnc.tools.cli.source import only_job
 from attnc.tools.cli.sweep_summary import gist, summarise
 from attnc.tools.cli.terminal import duration, show, tell
+from attnc.tools.random_inputs import on_integers, random_inputs
 from attnc.tools.sweep.grid import Study
 from attnc.tools.sweep.measure import described, measure, setting_of
 from attnc.tools.sweep.results import Results, claimed
@@ -87,7 +88,7 @@ def sweep(
     else:
         given = {"--heads": heads, "--type": dtype}
         _refuse(given, "is for the built-in study; a SOURCE has its own, so leave it out")
-        study = _of_source(Settings(source, target, None, None, scale, causal, function, op, dims))
+        study = _of_source(Settings(source, None, None, None, scale, causal, function, op, dims))
     study = replace(
         study,
         queries=_counts("--queries", queries, "self") or study.queries,
@@ -124,9 +125,14 @@ def _of_source(settings: Settings) -> Study:
     op = job.description
     if not all(op.sizes[axis] for role in op.op.roles for axis in role):
         raise InputError(f"{op.name} has an axis of size 0, so there is nothing to measure.")
+    if op.wiring and (batch := [x for x in op.op.roles.batch if x in op.dynamic]):
+        made = op.bind(random_inputs(op), {}, refit=True).call.sizes  # IREE folds heads into it
+        for axis in (x for x in batch if made[x] != op.sizes[x]):
+            tell(f"note: {op.name} works out axis {axis}, and makes it {made[axis]:,}.")
+        op = op.with_sizes({axis: made[axis] for axis in batch})
     subject = Subject(Path(settings.source).name, op)
     head_dim, queries, keys = subject.own
-    for note in op.notes:
+    for note in filter(None, (*op.notes, on_integers(op))):
         tell(f"note: {note}")
     if op.advice:
         tell(f"note: The file's schedule, {op.advice.schedule}, is not used; see --schedule.")

@@ -66,7 +66,8 @@ def measure(study: Study, problem: Problem, variants: Sequence[Variant], timed: 
     if bench and (odd := [x for x, size in bench.sizes.items() if op.sizes.get(x, size) != size]):
         raise InputError(
             f"{op.name} works out axis {odd[0]} from its arguments, and makes it "
-            f"{bench.sizes[odd[0]]:,} instead of {op.sizes[odd[0]]:,}; sweep the op's shape."
+            f"{bench.sizes[odd[0]]:,} instead of {op.sizes[odd[0]]:,}; give sizes that it can "
+            "make, or sweep the op's shape."
         )
     for variant in variants:
         rows[variant] = Row(*problem, *variant, status="not run")
