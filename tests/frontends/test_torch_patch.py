@@ -576,6 +576,57 @@ def test_a_checkpoint_recomputes_as_it_computed(patched, reentrant):
     assert_close(v.grad, out.detach().mT @ d_out)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "context",
+    [lambda: FlopCounterMode(display=False), torch.overrides.BaseTorchFunctionMode, math_back_end],
+    ids=["dispatch mode", "function mode", "math back end"],
+)
+def test_a_checkpoint_may_be_watched_in_one_pass_only(context, watched, nested, reentrant):
+    def during(part):
+        return context() if part == watched else contextlib.nullcontext()
+
+    def kept(function):
+        return lambda v: checkpoint(function, v, use_reentrant=reentrant)
+
+    def dropping(v):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5)
+
+    def both(v):
+        return inside(math_back_end, dropping)(v) + (kept(dropping) if nested else dropping)(v)
+
+    q, k, d_out = tensors(SHAPE, (2, 4, 16, 16), SHAPE)
+    v = torch.eye(16).repeat(2, 4, 1, 1).requires_grad_()
+    with patch() as calls:
+        with during("forward"):
+            out = kept(both)(v)
+        with during("backward"):
+            out.backward(d_out)
+    assert_close(v.grad, out.detach().mT @ d_out)
+    assert bool(calls.served) == (watched == "backward")
+
+
+def test_the_docstring_names_torchs_keywords():
+    with patch():
+        assert "enable_gqa" in F.scaled_dot_product_attention.__doc__
+
+
+@pytest.mark.thorough
+@torch._dynamo.config.patch(capture_scalar_outputs=True)
+def test_a_compiled_scale_may_come_from_a_tensor():
+    def function(x, scale):
+        return F.scaled_dot_product_attention(x, x, x, scale=scale.item())
+
+    def program(x):
+        torch.compiler.reset()
+        graph = torch.compile(function, backend="aot_eager")
+        return [graph(x, torch.tensor(scale)) for scale in (0.3, 0.5)]
+
+    assert compare(program).served == 2
+
+
 def outcome(*arguments, **options):
     try:
         return F.scaled_dot_product_attention(*arguments, **options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from attnc.frontends.torch.recomputing import repeats_torchs_call
+from attnc.frontends.torch.recomputing import as_at_first, repeats_torchs_call
 from attnc.frontends.torch.sdpa import TYPES, is_causal_bias
 from attnc.frontends.torch.tensors import (
     is_for_onnx,
@@ -25,6 +24,7 @@ _native = torch._C
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt)
+_LARGEST = sys.float_info.max  # torch cannot compare a symbol from `item()` with infinity
 # Where the modes and tensors live that `torch.compile` traces with.
 _TRACERS = ("torch._subclasses.", "torch.fx.", "torch._dynamo.", "torch._functorch.")
 # Up to here a head's scores fit a core's cache, and the fused layers save a dozen calls from
@@ -32,19 +32,29 @@ _TRACERS = ("torch._subclasses.", "torch.fx.", "torch._dynamo.", "torch._functor
 _LONGEST_FUSED = 128
 
 
-def reason_to_pass(q: Any, k: Any, v: Any, mask: Any, dropout_p: Any, *others: Any) -> str | None:
+def reason_to_pass(*arguments: Any) -> str | None:
     """Why torch's own function must take this call of it. None if attnc takes it.
 
     What torch refuses is passed too, so that the error is the one that the program expects.
     """
+    return _about_torch() or _about_arguments(*arguments)
+
+
+def reason_to_pass_in_checkpoint(*arguments: Any) -> str | None:
+    """The same, but alike in both passes. Ask once for each call."""
+    drops = isinstance(dropout_p := arguments[4], float | int) and bool(dropout_p)
+    return as_at_first(_about_torch(), drops) or _about_arguments(*arguments)
+
+
+def _about_arguments(q: Any, k: Any, v: Any, mask: Any, dropout_p: Any, *others: Any) -> str | None:
     is_causal, scale, enable_gqa = others
-    if reason := _about_torch() or _about_tensors(q, k, v, mask):
+    if reason := _about_tensors(q, k, v, mask):
         return reason
     if not (is_causal.__class__ is bool and enable_gqa.__class__ is bool):
         return "unusual arguments"
     if not (isinstance(dropout_p, _NUMBERS) and (scale is None or isinstance(scale, _NUMBERS))):
         return "unusual arguments"
-    if scale is not None and not -math.inf < scale < math.inf:
+    if scale is not None and not -_LARGEST <= scale <= _LARGEST:
         return "unusual arguments"
     if q.dtype not in TYPES:
         return "element type"

@@ -12,7 +12,8 @@ from torch.overrides import has_torch_function
 
 from attnc.errors import DeviceError, InputError, ScheduleError, UnsupportedError
 from attnc.frontends.torch.counting import Blocks, count_passed
-from attnc.frontends.torch.deciding import reason_to_pass
+from attnc.frontends.torch.deciding import reason_to_pass, reason_to_pass_in_checkpoint
+from attnc.frontends.torch.recomputing import thread
 from attnc.frontends.torch.sdpa import sdpa
 from attnc.frontends.torch.tensors import never_entered
 from attnc.runtime.binder import bound
@@ -35,6 +36,8 @@ def patched_sdpa(*given: Any, **named: Any) -> Any:
     try:
         if is_compiled:
             found = _attempt(*arguments)
+        elif thread.tapes:
+            found = _attempt_in_checkpoint(*arguments)
         elif _refused and _kind(arguments) in _refused:
             found = "no kernel"
         else:
@@ -70,6 +73,8 @@ def _scriptable(
 
 
 patched_sdpa.__prepare_scriptable__ = lambda: _scriptable  # type: ignore[attr-defined]
+# The built-in has no signature, so libraries look in its docstring for the keywords that it takes.
+patched_sdpa.__doc__ = functional.scaled_dot_product_attention.__doc__
 
 
 def _in_order(
@@ -92,6 +97,13 @@ def _attempt(*arguments: Any) -> Any:
 
 
 _bound_attempt = never_entered(bound(_attempt))
+
+
+@never_entered
+def _attempt_in_checkpoint(*arguments: Any) -> Any:
+    if reason := reason_to_pass_in_checkpoint(*arguments):
+        return reason
+    return "no kernel" if _refused and _kind(arguments) in _refused else sdpa(*arguments)
 
 
 def _kind(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
