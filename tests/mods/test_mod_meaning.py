@@ -66,6 +66,11 @@ def test_the_remainder_of_a_large_float(run):
     assert_adds(run, torch, lambda p, key: (x[key] % 3) * (key % 2) + (x[key] * p) % -0.7)
 
 
+@pytest.mark.parametrize("run", ["cpu", "reference"])
+def test_rounding_keeps_the_sign_of_a_zero(run):
+    assert_keeps(run, torch, lambda p, key: 1 / torch.round((p - key) / 4) > 0)
+
+
 def test_on_a_gpu():
     def bias(p, key):
         return torch.cos(p * p + key) + (p * 503.0) % 3 + torch.erf(key / 9) + (p.char() * 3) / 99

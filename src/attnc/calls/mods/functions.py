@@ -116,7 +116,8 @@ def round_to_even(x: Traced) -> Traced:
         return x
     low, half = floor(x), x.trace.const(0.5)
     odd = ne(floor(mul(low, half)), mul(low, half))
-    return add(low, either(lt(half, sub(x, low)), both(eq(sub(x, low), half), odd)))
+    is_up = either(lt(half, sub(x, low)), both(eq(sub(x, low), half), odd))
+    return where(is_up, ceil(x), low)  # a sum would lose the sign of a zero
 
 
 def sign(x: Traced) -> Traced:
