@@ -411,8 +411,10 @@ THEIRS = {
 }
 THEIRS_AND_SLOW = {
     "compiled function mode": (inside(Logging, lambda x: compiled(attend)(x)), "function mode"),
-    "compiled function subclass": (
-        lambda x: compiled(attend, "eager")(x.as_subclass(Doubling)).data,
+    "compiled function subclass": (  # against eager, since torch 2.10's own graph doubles twice
+        lambda x: (
+            (compiled(attend, "eager") if patched() else attend)(x.as_subclass(Doubling)).data
+        ),
         "tensor subclass",
     ),
     "exported causal bias": (exported_with_a_bias, "torch.export"),

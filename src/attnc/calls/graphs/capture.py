@@ -173,6 +173,12 @@ class _Reader:
         if isinstance(getattr(variable, "obj", None), variables.TensorVariable):  # its method
             name = getattr(variable, "name", None) or variable.descriptor.__name__
             return self._applied(getattr, self.maker(variable.obj), _constant(name))
+        method = vars(variable).get("method_wrapper")  # the same, in torch 2.10
+        if method is not None and isinstance(method.__self__, torch.Tensor):
+            owner = self._built(method.__self__, AttrSource(variable.source, "__self__"))
+            return self._applied(getattr, self.maker(owner), _constant(method.__name__))
+        if isinstance(variable, variables.functions.WrapperUserFunctionVariable):
+            return self.maker(self._builtin(getattr, variable, self._built(variable.attr_to_trace)))
         kind = variable.python_type()
         if issubclass(kind, list | tuple) and not issubclass(kind, torch.Size):
             items = map(self.maker, self._items(variable))
@@ -202,8 +208,6 @@ class _Reader:
 
     def _other(self, variable: Any, kind: type) -> Maker:
         value = getattr(variable, "value", None)
-        if isinstance(variable, variables.functions.WrapperUserFunctionVariable):
-            return self.maker(self._builtin(getattr, variable, self._built(variable.attr_to_trace)))
         if value is math or value is math.sqrt:
             return _constant(MATH if value is math else MATH.sqrt)
         if issubclass(kind, types.ModuleType):

@@ -50,7 +50,7 @@ def _about_arguments(q: Any, k: Any, v: Any, mask: Any, dropout_p: Any, *others:
     is_causal, scale, enable_gqa = others
     if reason := _about_tensors(q, k, v, mask):
         return reason
-    if not (is_causal.__class__ is bool and enable_gqa.__class__ is bool):
+    if not (isinstance(is_causal, bool) and isinstance(enable_gqa, bool)):
         return "unusual arguments"
     if not (isinstance(dropout_p, _NUMBERS) and (scale is None or isinstance(scale, _NUMBERS))):
         return "unusual arguments"

@@ -47,7 +47,7 @@ def patched_sdpa(*given: Any, **named: Any) -> Any:
     except (DeviceError, ScheduleError):
         _refused.add(_kind(arguments))
         found = "no kernel"
-    if found.__class__ is not str:
+    if not isinstance(found, str):
         return found
     count_passed(found)
     # The arguments go on as they came, since a mode may look for one among the keywords.
