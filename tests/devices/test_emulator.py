@@ -1,5 +1,6 @@
 """The emulator runs small hand-built lane programs rightly, and names each planted fault."""
 
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -221,6 +222,22 @@ def test_the_targets_tables_agree_with_the_vendors_formulas(target, matrix, dtyp
 
     emulate(program_of(body, tensors=tensors), target, dict(zip("abc", held, strict=True)), {})
     assert (held[2] == (a @ b + c)[:, tables[2][..., 0], tables[2][..., 1]]).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "checksum"),
+    [
+        ("wmma_16x16x16_gfx11", 0x50691DE4),
+        ("wmma_16x16x16_gfx12", 0xC6DB5656),
+        ("mfma_16x16x16", 0x36899789),
+        ("mfma_32x32x8", 0x9314ACFB),
+    ],
+)
+def test_the_formulas_agree_with_amds_matrix_instruction_calculator(name, checksum):
+    """The sums are of release 1.3.2's tables for A, B and C, laid out as `places` are."""
+    lanes, *formulas = INSTRUCTIONS[name]
+    tables = b"".join(x.places(lanes).astype("u1").tobytes() for x in formulas)
+    assert zlib.crc32(tables) == checksum
 
 
 @pytest.mark.parametrize("turned", [False, True])
