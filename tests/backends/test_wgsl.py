@@ -46,8 +46,8 @@ def launch(body, inputs, outputs, *, items=1, shared=(), scalars=None, **limits)
     offsets = {buffer: 4096 * n for n, buffer in enumerate(shared)}
     program = replace(program, kernels=(replace(program.kernels[0], offsets_bytes=offsets),))
     copies = {name: x.copy() for name, x in list(arrays.items())[len(inputs) :]}
-    emulate(program, device.target, arrays | copies, scalars or {})
-    shader = Shader(device, wgsl(program, device.target), gpu_signature(program))
+    emulate(program, device.target("vulkan"), arrays | copies, scalars or {})
+    shader = Shader(device, wgsl(program, device.target("vulkan")), gpu_signature(program))
     views = {name: view_of(name, x) for name, x in arrays.items()}
     halves = [range(items // 2), range(items // 2, items)]
     run(shader, halves, views, scalars or {})
@@ -175,7 +175,7 @@ def test_shared_buffers(rng, dtype, put, get):
 
 
 def test_exchanges(rng):
-    masks = [mask for mask in (1, 2, 4, 16) if mask < adapter().target.lanes]
+    masks = [mask for mask in (1, 2, 4, 16) if mask < adapter().target("vulkan").lanes]
     assert masks
     function = lambda x, n: [gpu.exchange(y, mask) for y in (x, n) for mask in masks]  # noqa: E731
     mapped(function, rng.normal(size=64).astype("f4"), integers(rng, I32, 64))
@@ -213,7 +213,7 @@ def test_a_driver_that_cuts_loops_short_is_found_out():
 
         builder.kernel("k", 1, body)
         program = builder.finish("gpu lane")
-    shader = Shader(adapter(), wgsl(program, adapter().target), gpu_signature(program))
+    shader = Shader(adapter(), wgsl(program, adapter().target("vulkan")), gpu_signature(program))
     for turns in (65_000, 65_535, 70_000):
         result = np.zeros(1, "i4")
         try:

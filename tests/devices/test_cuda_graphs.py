@@ -200,7 +200,7 @@ def test_both_passes_with_host_lists(rng, card):
 
 
 def patched(*inputs):
-    with attnc.torch.patch():
+    with attnc.torch.patch(strict=True):
         return torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.5)
 
 
@@ -232,7 +232,9 @@ def check_replays_draw_new_dropout(rng, card, attend):
 
 
 def test_each_replay_draws_new_dropout_which_both_passes_share(rng, card):
-    check_replays_draw_new_dropout(rng, card, patched)
+    ours = partial(scaled_dot_product_attention, dropout_p=0.5)
+    # A stand-in is a function mode, under which the patch leaves calls to torch.
+    check_replays_draw_new_dropout(rng, card, patched if card.is_real else ours)
 
 
 @ONLY_REAL
@@ -264,7 +266,7 @@ def test_the_operator_takes_the_hosts_seed_that_a_program_exported_earlier_draws
     q, k, v = card.send(zeros[:, :, :20], zeros, zeros + np.eye(32, dtype="f2"))
     settings = 0.3, None, None, None, 0, None, None
     # Through the dispatcher, a stand-in's tensors would seem to lie on the host.
-    out, _ = custom_op._forward_kernel(q, k, v, None, None, torch.tensor(77), *settings)
+    out, _ = custom_op._run_forward(q, k, v, None, None, torch.tensor(77), *settings)
     assert card.mode.driver.launches
     assert np.array_equal(card.fetch(out)[0] != 0, mask_of(Dropout(0.3, 77), 1, 20, 32))
 

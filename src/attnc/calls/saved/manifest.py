@@ -72,6 +72,7 @@ class Writer:
     def _wiring(self, wiring: Wiring) -> Json:
         nodes = in_order(wiring.roots)
         numbers = {node: position for position, node in enumerate(nodes)}
+        overwritten = [[place, numbers[node]] for place, node in wiring.overwritten.items()]
 
         def detail(node: Node) -> Json:
             if node.kind == "constant":
@@ -91,7 +92,7 @@ class Writer:
             ],
             "operands": {name: numbers[node] for name, node in wiring.operands.items()},
             "results": [numbers[node] for node in wiring.results],
-            "overwritten": [[place, numbers[node]] for place, node in wiring.overwritten.items()],
+            **({"overwritten": overwritten} if overwritten else {}),
         }
 
 

@@ -26,6 +26,7 @@ from attnc.calls.graphs.stored import Stored
 from attnc.calls.options import real
 from attnc.errors import InputError
 from attnc.frontends.torch.counting import Blocks, count_served
+from attnc.frontends.torch.tensors import is_unfused_in_torch
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import differentiating
 from attnc.runtime.arrays.torch_tensors import unwrapped
@@ -149,25 +150,13 @@ def _differentiated(below: Any, q: Any, k: Any, v: Any, mask: Any, *others: Any)
     """A program may change in place whatever torch's own backward pass would not have read."""
     sinks, seed, *settings = others
     is_recorded = differentiating(q, k, v, mask, sinks) is not None
-    is_unfused = is_recorded and _is_unfused_in_torch(q, k, v, mask, settings[0])
+    is_unfused = is_recorded and is_unfused_in_torch(q, k, v, mask, settings[0])
     if is_recorded and mask is not None and (is_unfused or mask.dtype is torch.bool):
         mask = copied(mask)
     if is_unfused and below is None:  # a compiler decides for itself which inputs it keeps
         q, k, v = copied(q), copied(k), copied(v)
     out, lse = node(_Passes(tuple(settings), below), q, k, v, mask, sinks, seed)
     return copied(out) if is_unfused else out, lse
-
-
-def _is_unfused_in_torch(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float) -> bool:
-    if not q.ndim == k.ndim == v.ndim == 4:
-        return True
-    if not q.is_cpu:
-        return q.dtype is torch.float64
-    is_odd_mask = mask is not None and (mask.requires_grad or mask.ndim == 3)
-    # Under a compiler, a comparison of symbols would become a guard.
-    (batch, _, _, dim), (v_batch, _, _, v_dim) = q.shape, v.shape
-    pairs = (batch, v_batch), (dim, v_dim), (q.stride(3), 1), (k.stride(3), 1), (v.stride(3), 1)
-    return bool(dropout or is_odd_mask or any((a != b) is True for a, b in pairs))
 
 
 class _Passes:
