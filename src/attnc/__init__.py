@@ -7,10 +7,12 @@ Every other submodule is private, and may change in any release.
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from attnc.calls.api import attention, paged_attention, reference, varlen_attention
+from attnc.calls.api import attention, paged_attention, reference, varlen_attention, weights
+from attnc.calls.appending import append, quantize
 from attnc.calls.kernel import _restore_kernel, compile, describe, load  # noqa: F401
 from attnc.calls.merging import merge
 from attnc.calls.mods.tracing import table
+from attnc.calls.quantized import Quantized
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
 from attnc.frontends.mlir import read_mlir
 from attnc.frontends.operators import define_with_torch as _define_with_torch
@@ -24,21 +26,25 @@ __all__ = [
     "DeviceError",
     "Error",
     "InputError",
+    "Quantized",
     "Schedule",
     "ScheduleError",
     "UnsupportedError",
+    "append",
     "attention",
     "compile",
     "describe",
     "load",
     "merge",
     "paged_attention",
+    "quantize",
     "read_mlir",
     "reference",
     "set_num_threads",
     "table",
     "tune",
     "varlen_attention",
+    "weights",
 ]
 
 _define_with_torch()

@@ -179,6 +179,23 @@ def merged_stack(outs, lses):
     return attnc.merge(outs, lses)
 
 
+@case(lambda n: (*qkv(n), integers(n, 7, n - 3, 2, n, 3), integers(n, 99, 1)))
+def listed(q, k, v, lists, seed):
+    return attnc.attention(q, k, v, key_blocks=lists, block_size=(4, 4), dropout=0.2, seed=seed)
+
+
+@case(lambda n: qkv(n)[:2])
+def weights(q, k):
+    return attnc.weights(q, k, causal=True, q_offset="end", score_mod=lambda s, b, h, p, key: s * h)
+
+
+@case(lambda n: (qkv(n)[0], *qkv(n, grad=False)[1:], integers(n, 3, n - 3)))
+def quantised(q, k, v, lengths):
+    caches = attnc.quantize(k, 4, 8), attnc.quantize(v, 8, None)
+    attnc.append(*caches, v[:, :, :2], k[:, :, :2], lengths)
+    return attnc.attention(q, *caches)
+
+
 def _lists(n):
     rows, columns = (4 * n + 7) // 8, (5 * n + 8) // 8
     order = tensors((1, 1, rows, columns), seed=n)[0].argsort().int()

@@ -6,6 +6,7 @@ one position along all the query axes, so the heads of a group are rows of one t
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import operator
@@ -13,9 +14,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from attnc.algorithm.clamping import PACKED, Clamped
+from attnc.algorithm.cuts import Cuts
+from attnc.algorithm.listed import Listed
+from attnc.algorithm.searching import first_not
 from attnc.ir import ops
 from attnc.ir.builder import Builder
-from attnc.ir.dtypes import BOOL, INDEX, U8
+from attnc.ir.dtypes import BOOL, I32, INDEX, U4X2, U8
 from attnc.ir.nodes import Operand, Tensor, Value
 from attnc.op.attention_op import KV_TOKEN, PAGE, SLOT, TOKEN, AttentionOp
 from attnc.op.schedule import Tiling
@@ -30,8 +34,10 @@ class Problem:
         self.scalar = builder.scalar
         self.tensors: dict[str, Tensor] = {}
         for name, (dtype, dims, unit_dim) in op.operands.items():
-            stored = U8 if dtype is BOOL else dtype  # bytes reduce faster than booleans do
+            stored = U8 if dtype in (BOOL, U4X2) else dtype  # bytes reduce faster than booleans do
             self._declare(builder, Tensor(name, stored, len(dims), unit_dim, name in op.results))
+        for name, dtype, runs, unit_dim in op.scalings:
+            self._declare(builder, Tensor(name, dtype, len(runs), unit_dim))
         # These three are optional at run time, so passing them needs no other kernel.
         self._declare(builder, Tensor("sinks", op.sum_type, 1, 0))
         self._declare(builder, Tensor("q_offsets", op.index_type, 1, 0))
@@ -41,19 +47,22 @@ class Problem:
         is_ragged = op.indirect and not (op.mask or op.unchecked or "b" in op.static_sizes)
         if is_ragged and tiling.lists_sequences:  # optional too; `size_b` is then its length
             self._declare(builder, Tensor("sequences", INDEX, 1, 0))
+        if op.listing:
+            self._declare(builder, Tensor("key_blocks", I32, 4, 3))
+            for name in ("sorted_blocks", "listing_rows") if op.backward else ():
+                self._declare(builder, Tensor(name, I32, 3, 2))
         if op.loads_seed:
             self._declare(builder, Tensor("seed", INDEX, 1, 0))
         for slot, (dtype, rank) in enumerate(op.tables):
             self._declare(builder, Tensor(f"table{slot}", dtype, rank))
         self.clamped: Clamped | None = None
         if op.unchecked:
-            sequences, keys = self.count(op.names.batch), self.size(op.names.key)
             listed = {
-                side: (self.per_position(*self.axes_of(side)), tiling.query_tile)
+                side: (self.per_position(*self.axes_of(side)), self.cuts(side, tiling.query_tile))
                 for side in tiling.lists_tiles
                 if PACKED[side] in op.indirect
             }
-            self.clamped = Clamped(builder, self.tensors, self.size, sequences, keys, listed)
+            self.clamped = Clamped(builder, op, self.tensors, self.size, listed)
 
     def _declare(self, builder: Builder, tensor: Tensor) -> None:
         self.tensors[tensor.name] = builder.declare(tensor)
@@ -89,6 +98,28 @@ class Problem:
     def per_position(self, axes: Sequence[str], position: str | None) -> Value:
         """How many rows, or keys, share one position."""
         return self.count([axis for axis in axes if axis != position])
+
+    def block_length(self, side: str) -> Value:
+        """How many rows, or keys, a listed block has."""
+        listing = self.op.listing
+        assert listing is not None
+        positions = listing.queries if side == "q" else listing.keys
+        return self.per_position(*self.axes_of(side)) * positions
+
+    def cuts(self, side: str, tile: int) -> Cuts:
+        if not self.op.listing:
+            return Cuts(tile)
+        block, length = self.block_length(side), self.count(self.axes_of(side)[0])
+        is_short = block.constant is not None and block.constant <= tile
+        return Cuts(tile, block if is_short else ops.clamp(length, 1, block))
+
+    @property
+    def most_keys(self) -> Value:
+        """That a row may see."""
+        keys = self.count(self.op.roles.key)
+        if not self.op.listing:
+            return keys
+        return ops.minimum(keys, self.scalar("listed") * self.block_length("kv"))
 
 
 def unravel(flat: Value, sizes: Sequence[Operand]) -> list[Value]:
@@ -130,10 +161,63 @@ class Entry:
         self.offset = ops.where(problem.scalar("from_end", BOOL), self.keys - queries, offset)
         self.rows_per_query = problem.per_position(op.roles.query, op.names.query)
         self.rows = (self.queries * self.rows_per_query).named("rows")
+        # With one, positions along the streamed axis count through the listed blocks alone.
+        self.listed: Listed | None = None
 
     @classmethod
     def placed(cls, problem: Problem, at: Coordinates) -> Entry:
         return cls(problem, problem.flat(problem.op.roles.batch, at), at)
+
+    def seen_from(self, side: str, start: Value) -> Entry:
+        """For the owner of the tile that starts at this row, for "q", or at this key, for "kv"."""
+        if not self.problem.op.listing:
+            return self
+        entry, block = copy.copy(self), start // self.problem.block_length(side)
+        entry.listed = self._keys_of(block) if side == "q" else self._rows_of(block)
+        return entry
+
+    def listed_block(self, row_block: Value, place: Value) -> Value:
+        return self._in_list("key_blocks", self._first_row_block + row_block, place)
+
+    def _in_list(self, name: str, *indices: Value) -> Value:
+        problem, op = self.problem, self.problem.op
+        head = problem.flat([axis for axis in op.names.head if axis in op.roles.batch], self.at)
+        return ops.load(problem.tensors[name], [self.b, head, *indices]).to(INDEX)
+
+    @property
+    def _first_row_block(self) -> Value:
+        return self.own("q_starts") if TOKEN in self.problem.op.indirect else ops.const(0)
+
+    def _keys_of(self, row_block: Value) -> Listed:
+        count = self.problem.scalar("listed")
+
+        def block_at(place: Value) -> Value:
+            return self.listed_block(row_block, ops.clamp(place, 0, count - 1))
+
+        return Listed(block_at, ops.const(0), count, self.problem.block_length("kv"))
+
+    def _rows_of(self, key_block: Value) -> Listed:
+        count, origin = self.problem.scalar("all_listed"), self._first_row_block
+
+        def block_at(place: Value) -> Value:
+            safe = [ops.clamp(place, 0, count - 1)]
+            return self._in_list("listing_rows", *safe) - origin
+
+        def first(block: Value) -> Value:
+            return first_not(
+                lambda at: self._in_list("sorted_blocks", at) < block, ops.const(0), count
+            )
+
+        start, stop = first(key_block), first(key_block + 1)
+        if TOKEN in self.problem.op.indirect:  # earlier sequences have a block of this number too
+            start = first_not(lambda at: block_at(at) < 0, start, stop)
+        return Listed(block_at, start, stop, self.problem.block_length("q"))
+
+    def counted(self, start: Value, stop: Value) -> tuple[Value, Value]:
+        """A range of the streamed axis, as the sweep counts it."""
+        return (
+            (self.listed.before(start), self.listed.before(stop)) if self.listed else (start, stop)
+        )
 
     @property
     def key_count(self) -> Value:
@@ -163,13 +247,15 @@ class Entry:
             stop = ops.clamp(last + problem.scalar("right") + 1, 0, stop)
             start = ops.clamp(first - problem.scalar("left"), 0, stop)
         keys_per_position = problem.per_position(op.roles.key, op.names.key)
-        return start * keys_per_position, stop * keys_per_position
+        return self.counted(start * keys_per_position, stop * keys_per_position)
 
     def band_hides(
         self, first_row: Value, row_count: Value, start: Value, stop: Value
     ) -> tuple[Value, Value]:
         """For each side of the band, whether it hides one of these keys from one of these rows."""
         problem = self.problem
+        if self.listed:
+            start, stop = self.listed.real(start), self.listed.real(stop - 1) + 1
         first = first_row // self.rows_per_query + self.offset
         last = (row_count + first_row - 1) // self.rows_per_query + self.offset
         keys_per_position = problem.per_position(*problem.axes_of("kv"))

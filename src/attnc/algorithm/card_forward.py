@@ -52,7 +52,8 @@ class _CardForward:
     def _place(self, tile: Value) -> Place:
         index, column_tile = unravel(tile, [self._column_tiles])
         entry, row_tile = self._row_tiles.in_turn(index, self._tiling.card)
-        return Place(entry, row_tile, column_tile * self._tiling.value_tile)
+        rows = entry.problem.cuts("q", self._tiling.query_tile).span(row_tile, entry.rows)
+        return Place(entry, row_tile, *rows, column_tile * self._tiling.value_tile)
 
     def _attend(self, item: Value) -> None:
         # All tiles take one part of the keys, then the next. In a cache stored as
@@ -62,14 +63,18 @@ class _CardForward:
             lambda: unravel(item, [self._tiles]),
             lambda: [ops.const(0), item],
         )
-        place, height = self._place(tile), self._tiling.query_tile
-        count = ops.minimum(place.entry.rows - place.row_tile * height, height)
-        ops.when(count > 0, lambda: self._attend_to(item, number, place, count))
+        place = self._place(tile)
+        ops.when(place.rows > 0, lambda: self._attend_to(item, number, place))
 
-    def _attend_to(self, item: Value, number: Value, place: Place, count: Value) -> None:
-        (entry, row_tile, first_column), tiling, partials = place, self._tiling, self._partials
+    def _attend_to(self, item: Value, number: Value, place: Place) -> None:
+        _, row_tile, first_row, count, first_column = place
+        entry, tiling, partials = (
+            place.entry.seen_from("q", first_row),
+            self._tiling,
+            self._partials,
+        )
         row = ops.span("row", tiling.query_tile, count, across_lanes=True)
-        rows = run_of(entry, self._op.roles.query, row, row_tile * tiling.query_tile)
+        rows = run_of(entry, self._op.roles.query, row, first_row)
         columns = piece_of(entry, "value_dim", tiling.value_tile, first_column)
         (first, last), classes = entry.key_range(rows.start, count), None
         if self._classifier:

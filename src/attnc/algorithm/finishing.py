@@ -12,15 +12,20 @@ from attnc.ir import ops
 from attnc.ir.dtypes import F16
 
 
-def finish(entry: Entry, rows: Coordinates, columns: Run, state: Softmax) -> None:
+def with_sink(entry: Entry, rows: Coordinates, state: Softmax) -> Softmax:
     problem = entry.problem
     op, sinks = problem.op, problem.tensors["sinks"]
 
-    def with_sink() -> Softmax:
+    def joined() -> Softmax:
         logit = ops.load(sinks, [problem.flat(op.names.head, {**entry.at, **rows})])
-        return softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
+        merged = softmax.merge(state, softmax.single(logit, ops.const(0, op.sum_type)))
+        return merged if state.weighted.axes else merged._replace(weighted=state.weighted)
 
-    final = Softmax(*ops.branch(ops.present(sinks), with_sink, lambda: state))
+    return Softmax(*ops.branch(ops.present(sinks), joined, lambda: state))
+
+
+def finish(entry: Entry, rows: Coordinates, columns: Run, state: Softmax) -> None:
+    problem, op, final = entry.problem, entry.problem.op, with_sink(entry, rows, state)
     if op.running:
         _hand_on(entry, rows, columns, final)
         return

@@ -21,7 +21,7 @@ from attnc.algorithm.sweep import sweep
 from attnc.ir import ops
 from attnc.ir.builder import Builder, building
 from attnc.ir.nodes import Axis, Program, Tensor, Value
-from attnc.op.attention_op import AttentionOp
+from attnc.op.attention_op import TOKEN, AttentionOp
 from attnc.op.schedule import Tiling
 
 _ITEMS_PER_THREAD = 4
@@ -64,14 +64,20 @@ class Forward:
         entries, rows = problem.count(op.roles.batch), problem.count(op.roles.query)
         self.column_tiles = max(1, -(-op.value_dim // tiling.value_tile))
         self.tile_rows = self._balanced_rows(rows, entries * self.column_tiles).named("tile_rows")
-        self._row_tiles = ops.ceil_div(rows, self.tile_rows)
+        self._cuts = problem.cuts("q", tiling.query_tile)
+        self._row_tiles = (
+            self._cuts.tiles_in(rows) if op.listing else ops.ceil_div(rows, self.tile_rows)
+        )
         self.tiles = entries * self._row_tiles * self.column_tiles
         self.most_parts, self._splits = ops.const(1), ops.const(tiling.key_splits)
         if tiling.most_items:
             self._splits = ops.clamp(ops.const(tiling.most_items) // self.tiles, 1, self._splits)
+        if op.listing:  # many blocks of rows are work enough, and each would need a workspace
+            is_alone = (rows <= problem.block_length("q")) & (TOKEN not in op.indirect)
+            self._splits = ops.where(is_alone, self._splits, 1)
         if tiling.key_splits > 1:
             # No entry has more parts than this: its range of keys lies inside the whole axis.
-            longest = ops.ceil_div(problem.count(op.roles.key), tiling.shortest_split)
+            longest = ops.ceil_div(problem.most_keys, tiling.shortest_split)
             self.most_parts = ops.clamp(longest, 1, self._splits).named("most_parts")
             slots = ops.where(self.most_parts > 1, self.tiles * self.most_parts, 0)
             shape = (slots, ops.minimum(rows, self.tile_rows), ops.const(tiling.value_tile))
@@ -117,6 +123,9 @@ class Forward:
         batch, row_tile, column_tile = unravel(tile, [self._row_tiles, self.column_tiles])
         # Late rows see the most keys under a causal mask, so they are handed out first.
         after = self._row_tiles - row_tile
+        if self._op.listing:
+            first, count = self._cuts.span(after - 1, self.problem.count(self._op.roles.query))
+            return batch, first, first + count, column_tile
         return batch, self._first_row(after - 1), self._first_row(after), column_tile
 
     def _first_row(self, row_tile: Value) -> Value:
@@ -147,7 +156,7 @@ class Forward:
                 rows = rows._replace(upcoming=self._following(tile, row))
             first_column = column_tile * tiling.value_tile
             columns = piece_of(entry, "value_dim", tiling.value_tile, first_column)
-            body(Tile(entry, rows, columns), tiling)
+            body(Tile(entry.seen_from("q", first_row), rows, columns), tiling)
 
         if taller:
             ops.when(count > taller[0], lambda: run(taller[1]), lambda: ops.when(count > 0, run))

@@ -24,7 +24,8 @@ _KEY_TILES_AT_ONCE = 4
 
 def is_worth_a_survey(op: AttentionOp) -> bool:
     held = set(op.mask.axes if op.mask else ())
-    return op.regime == "many" and bool(held & set(op.roles.query) and held & set(op.roles.key))
+    is_dense = bool(held & set(op.roles.query) and held & set(op.roles.key))
+    return op.regime == "many" and is_dense and not op.listing
 
 
 class Survey:

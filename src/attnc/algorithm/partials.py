@@ -35,6 +35,8 @@ class Place(NamedTuple):
 
     entry: Entry
     row_tile: Value
+    first_row: Value
+    rows: Value
     first_column: Value
 
 
@@ -108,9 +110,9 @@ class Partials:
         self, place: Place, tile: Value, row: Value, column: Value, size: int, merge: _Merge
     ) -> None:
         """The one of `size` columns that begins at this row and column of the tile."""
-        entry, (height, _, _, width) = place.entry, self._tiling.sizes
-        first_row, first_column = place.row_tile * height + row, place.first_column + column
-        rows_left, value_dim = ops.minimum(entry.rows - first_row, height - row), self._op.value_dim
+        entry, width = place.entry, self._tiling.value_tile
+        first_row, first_column = place.first_row + row, place.first_column + column
+        rows_left, value_dim = place.rows - row, self._op.value_dim
         extent = ops.minimum(ops.minimum(width - column, value_dim - first_column), size)
         is_even = value_dim and width % size == value_dim % width == 0
 

@@ -6,14 +6,20 @@ from attnc.algorithm.backward.program import backward
 from attnc.algorithm.card_forward import card_forward
 from attnc.algorithm.forward import forward
 from attnc.algorithm.unfused import unfused
+from attnc.algorithm.weights import weights
+from attnc.errors import ScheduleError
 from attnc.ir.nodes import Program
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Tiling
 
 
 def program_of(op: AttentionOp, tiling: Tiling) -> Program:
+    if (op.listing or op.weights) and not tiling.fused:
+        raise ScheduleError("fused=False is not for key_blocks or weights; leave it as None.")
     if op.backward:
         return backward(op, tiling)
+    if op.weights:
+        return weights(op, tiling)
     if not tiling.fused:
         return unfused(op, tiling)
     return card_forward(op, tiling) if tiling.card else forward(op, tiling)

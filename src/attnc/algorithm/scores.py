@@ -14,6 +14,7 @@ from math import inf
 from typing import NamedTuple
 
 from attnc.algorithm.addressing import Coordinates, Entry
+from attnc.algorithm.decoding import decoded
 from attnc.algorithm.mods import apply_formula, formula_slope, narrowed
 from attnc.algorithm.softmax import Scores, Values
 from attnc.ir import ops
@@ -92,6 +93,9 @@ class Scorer:
     def streamed(self, start: Value, stop: Value, reach: Reach | None = None) -> Run:
         name = "key" if self.owns_rows else "row"
         axis = ops.span(name, self.tiling.key_tile, stop - start, reach=reach)
+        if listed := self.entry.listed:
+            at = self._problem.coordinates(self._streamed_axes, listed.along(start, axis))
+            return Run(axis, start, at)
         return run_of(self.entry, self._streamed_axes, axis, start)
 
     def first_term(self, start: Value) -> Value:
@@ -220,8 +224,7 @@ class Scorer:
             size = min(size, max(getattr(self._op, role), 1))
         dims = piece_of(self.entry, role, size, start)
         upcoming = self.owned.upcoming if size >= getattr(self._op, role) else None
-        tile = self.entry.load(name, {**self.owned.at, **dims.at}, upcoming).to(self.factor_type)
-        return dims, ops.broadcast(tile, (self.owned.axis, dims.axis)).named(name)
+        return dims, self._tile(name, self.owned, dims, upcoming)
 
     def _dot_products(self, role: str, run: Run) -> Value:
         label = "scores" if role == "head_dim" else "d_weights"
@@ -254,11 +257,20 @@ class Scorer:
 
     def _stream(self, name: str, run: Run, dims: Run) -> Value:
         later = run.flat + self._lookahead()
+        if listed := self.entry.listed:
+            later = listed.along(run.start + self._lookahead(), run.axis)
         if PAGE in self._op.indirect:  # finding a page is a real load, so it must be in range
             later = ops.minimum(later, self.entry.keys - 1)
         upcoming = self._problem.coordinates(self._streamed_axes, later)
-        tile = self.entry.load(name, {**run.at, **dims.at}, upcoming).to(self.factor_type)
-        return ops.broadcast(tile, (run.axis, dims.axis)).named(name)
+        return self._tile(name, run, dims, upcoming)
+
+    def _tile(self, name: str, run: Run, dims: Run, upcoming: Coordinates | None) -> Value:
+        at = {**run.at, **dims.at}
+        if self._op.is_quantised(name):
+            tile = decoded(self.entry, name, at, upcoming, dims.axis, dims.start)
+        else:
+            tile = self.entry.load(name, at, upcoming)
+        return ops.broadcast(tile.to(self.factor_type), (run.axis, dims.axis)).named(name)
 
     def _coordinate(self, name: object, run: Run) -> Value:
         names, at = self._op.names, {**self.entry.at, **self.owned.at, **run.at}

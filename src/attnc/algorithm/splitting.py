@@ -44,7 +44,7 @@ def splitting(problem: Problem, tiling: Tiling, tiles: Value) -> Splitting:
     """For a launch that has `tiles` items if keys stay whole."""
     if tiling.key_splits == 1:
         return Splitting(ops.const(False, BOOL), ops.const(1))
-    keys = problem.count(problem.op.roles.key)
+    keys = problem.most_keys
     most = ops.clamp(_parts_of(ops.ceil_div(keys, tiling.key_tile), tiling), 1, tiling.key_splits)
     if not tiling.fills_card:
         return Splitting(most > 1, most)

@@ -67,6 +67,22 @@ def sweep(
     return state._replace(weighted=softmax.times(state.weighted, 1 / tiling.lift))
 
 
+def without_values(scorer: Scorer) -> Softmax:
+    """The peak and the total of the scorer's rows."""
+    rows, dtype = scorer.owned, scorer.entry.problem.op.sum_type
+    nothing = ops.const(0, dtype)
+
+    def absorb(carried: Carried, keys: Run, mixed: Value) -> Carried:
+        scores = scorer.visible_scores(scorer.scores(keys), keys, mixed)
+        state = Softmax(carried[0], carried[1], nothing)
+        return softmax.absorb(state, scores, lambda weights, onto: nothing)[:2]
+
+    initial = [ops.full((rows.axis,), number, dtype) for number in (-inf, 0)]
+    keys = scorer.entry.key_range(rows.start, ops.extent_of(rows.axis))
+    peak, total = over_visible(scorer, *keys, initial, absorb)
+    return Softmax(peak, total, nothing)
+
+
 def over_visible(
     scorer: Scorer, first: Value, last: Value, initial: Carried, absorb: Absorb
 ) -> Carried:
@@ -80,7 +96,8 @@ def _skipping(
     scorer: Scorer, first: Value, last: Value, absorb: Absorb, classes: Classes | None = None
 ) -> Visit:
     op, tiling, owned = scorer.entry.problem.op, scorer.tiling, scorer.owned.axis
-    is_on_grid = tiling.card and not (op.band or op.backward)  # parts and cells are whole tiles
+    # Parts and cells are whole tiles.
+    is_on_grid = tiling.card and not (op.band or op.backward or op.weights)
 
     def visit(tile_start: Value, carried: Carried) -> Carried:
         def take(start: Value, stop: Value, mixed: Value, reach: Reach | None = None) -> Carried:

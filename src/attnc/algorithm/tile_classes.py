@@ -55,7 +55,7 @@ class Classifier:
     def __init__(self, builder: Builder, problem: Problem, tiling: Tiling) -> None:
         self._problem, self._op, self._tiling = problem, problem.op, tiling
         self._tiles = tiles = Tiles(problem, "q", tiling.query_tile, self._distinct)
-        cells = ops.ceil_div(problem.count(self._op.roles.key), tiling.key_tile)
+        cells = ops.ceil_div(problem.most_keys, tiling.key_tile)
         shape = (tiles.slots, ops.minimum(cells, _MOST_CELLS))
         self._classes = builder.declare(Tensor("tile_classes", U8, 2, 1, True, shape))
         shape = (tiles.slots, ops.const(_NOTES))
@@ -87,7 +87,7 @@ class Classifier:
 
     def _reasons(self, axis: str) -> Iterator[Value]:
         op, tensors = self._op, self._problem.tensors
-        if axis in _axes_in_rules(op):
+        if axis in _axes_in_rules(op) or op.listing:
             yield ops.const(True, BOOL)
         if axis in op.names.batch:
             yield from (ops.present(tensors[name]) for name in ("kv_lengths", "q_offsets"))
@@ -97,7 +97,9 @@ class Classifier:
 
     def _shift(self, entry: Entry) -> Value:
         """The least that leaves few enough cells, by bisection."""
-        highest = (entry.key_count - 1) // self._tiling.key_tile
+        keys = entry.key_count
+        keys = ops.minimum(keys, self._problem.most_keys) if self._op.listing else keys
+        highest = (keys - 1) // self._tiling.key_tile
         shift = ops.const(0)
         for step in (16, 8, 4, 2, 1):
             shift += ops.where(highest >> shift >= _MOST_CELLS << step - 1, step, 0)
@@ -106,14 +108,14 @@ class Classifier:
     def _classify(self, item: Value) -> None:
         index, share = item >> self._sharing, item & (ops.const(1) << self._sharing) - 1
         entry, row_tile = self._tiles.locate(*unravel(index, [self._tiles.per_line]))
-        first_row, height = row_tile * self._tiling.query_tile, self._tiling.query_tile
-        count = ops.minimum(entry.rows - first_row, height)
+        height = self._tiling.query_tile
+        first_row, count = self._problem.cuts("q", height).span(row_tile, entry.rows)
 
         def run() -> None:
             row = ops.span("row", height, count)
             rows = run_of(entry, self._op.roles.query, row, first_row)
             slot = self._tiles.slot(entry, row_tile)
-            note = self._classify_share(entry, rows, slot, share)
+            note = self._classify_share(entry.seen_from("q", first_row), rows, slot, share)
             copies = ops.const(_NOTES) >> self._sharing
             places = share * copies + ops.iota(ops.span("note", _NOTES, copies))
             ops.store(self._notes, [slot, places], note)

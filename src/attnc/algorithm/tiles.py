@@ -12,10 +12,11 @@ import operator
 from collections.abc import Callable, Sequence
 
 from attnc.algorithm.addressing import Entry, Problem, unravel
-from attnc.algorithm.clamping import PACKED, first_tile
+from attnc.algorithm.clamping import PACKED
+from attnc.algorithm.scores import Run, run_of
 from attnc.ir import ops
 from attnc.ir.nodes import Value
-from attnc.op.schedule import Card
+from attnc.op.schedule import Card, Tiling
 
 _SEQUENCE = "b"
 # Of the second-level cache. Each half of an H100's keeps its own copy, and Q and the results pass
@@ -23,12 +24,28 @@ _SEQUENCE = "b"
 _CACHE_SHARE = 1 / 3
 
 
+def with_owned(
+    entry: Entry, name: str, tiling: Tiling, tile: Value, body: Callable[[Entry, Run], None]
+) -> None:
+    """Run `body` on this tile of the entry's rows or keys, if it has so many."""
+    side, length = ("q", entry.rows) if name == "row" else ("kv", entry.key_count)
+    start, count = entry.problem.cuts(side, tiling.query_tile).span(tile, length)
+
+    def run() -> None:
+        axis = ops.span(name, tiling.query_tile, count, across_lanes=True)
+        body(
+            entry.seen_from(side, start), run_of(entry, entry.problem.axes_of(side)[0], axis, start)
+        )
+
+    ops.when(count > 0, run)
+
+
 class Tiles:
     def __init__(
         self, problem: Problem, side: str, tile: int, size: Callable[[str], Value] | None = None
     ) -> None:
         """`side` is "q" or "kv". With a `size` of 1, an axis's first position stands for all."""
-        self._problem, self._side, self._tile = problem, side, tile
+        self._problem, self._side, self._cuts = problem, side, problem.cuts(side, tile)
         self._size, op = size or problem.size, problem.op
         along, position = problem.axes_of(side)
         self._is_packed = PACKED[side] in op.indirect
@@ -37,7 +54,7 @@ class Tiles:
         self._axes = self._heads if self._is_listed else op.roles.batch
         self._per_token = problem.per_position(along, position)
         self.lines = self._product(self._axes)
-        self._per_entry = ops.ceil_div(self._product(along), tile)
+        self._per_entry = self._cuts.tiles_in(self._product(along))
         self.per_line = self._per_head if self._is_listed else self._per_entry
         self.count = self.lines * self.per_line
 
@@ -90,10 +107,10 @@ class Tiles:
     @property
     def _per_head(self) -> Value:
         tokens, sequences = self._problem.size(PACKED[self._side]), self._problem.size(_SEQUENCE)
-        return first_tile(sequences, tokens * self._per_token, self._tile)
+        return self._cuts.first_tile(sequences, tokens * self._per_token)
 
     def _first(self, entry: Entry) -> Value:
-        return first_tile(entry.b, entry.own(f"{self._side}_starts") * self._per_token, self._tile)
+        return self._cuts.first_tile(entry.b, entry.own(f"{self._side}_starts") * self._per_token)
 
     def _product(self, axes: Sequence[str]) -> Value:
         return functools.reduce(operator.mul, map(self._size, axes), ops.const(1))

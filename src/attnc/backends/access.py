@@ -20,8 +20,26 @@ def contiguous_axis(access: Op) -> Axis | None:
     unit_dim = access.attrs["tensor"].unit_dim
     if unit_dim is None:
         return None
+    return _counted_axis(access, indices_of(access)[unit_dim])
+
+
+def stored_along(load: Op) -> tuple[Axis | None, int]:
+    """As `contiguous_axis`, but several positions may share an element. It also gives how many."""
+    unit_dim = load.attrs["tensor"].unit_dim
+    index = None if unit_dim is None else indices_of(load)[unit_dim]
+    if index is None or index.op is None or index.op.attrs.get("run") != steadiness(index):
+        return contiguous_axis(load), 1
+    return _counted_axis(load, index.operands[0]), steadiness(index)
+
+
+def steadiness(index: Value) -> int:
+    """For so many neighbouring positions it stays the same, as `ops.run_number` promises."""
+    steady: int = index.op.attrs.get("steady", 1) if index.op else 1
+    return steady
+
+
+def _counted_axis(access: Op, index: Value) -> Axis | None:
     indices = indices_of(access)
-    index: Value = indices[unit_dim]
     while index.kind == "add" and sum(bool(term.axes) for term in index.operands) == 1:
         index = next(term for term in index.operands if term.axes)
     if index.kind != "iota" or sum(index.axes[0] in other.axes for other in indices) > 1:
@@ -30,8 +48,8 @@ def contiguous_axis(access: Op) -> Axis | None:
 
 
 def source_load(value: Value) -> Op | None:
-    """The load that `value` is, give or take a change of type."""
-    while value.kind == "cast":
+    """The load that `value` is, give or take a change of type or a decoding."""
+    while value.kind == "cast" or (value.op and "decodes" in value.op.attrs):
         value = value.operands[0]
     return value.op if value.kind == "load" else None
 
@@ -43,7 +61,7 @@ def lookahead(value: Value) -> Op | None:
     load = source_load(value)
     return (
         load
-        if load and upcoming_of(load) and contiguous_axis(load) and len(value.axes) == 2
+        if load and upcoming_of(load) and stored_along(load)[0] and len(load.results[0].axes) == 2
         else None
     )
 
@@ -53,4 +71,5 @@ def is_free(value: Value) -> bool:
     if not value.axes or value.kind == "iota":
         return True
     affine = value.dtype is INDEX and value.kind in ("add", "sub", "mul")
+    affine |= steadiness(value) > 1  # a whole vector has one or two
     return (affine or value.kind == "broadcast") and all(map(is_free, value.operands))

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from attnc.calls.bind import on_host, views_of
+from attnc.calls.bind import NO_VALUES, on_host, views_of
+from attnc.calls.dropout import seeded
 from attnc.calls.gradients import differentiated
 from attnc.calls.mods.tracing import NO_MODS, Mods, trace_mods
 from attnc.calls.plan import plan_for
 from attnc.calls.prepare import prepare
+from attnc.calls.quantized import Quantized
 from attnc.calls.reference import reference_results
 from attnc.errors import InputError
 from attnc.op.parameters import Options, options_from
 from attnc.op.schedule import Schedule
 from attnc.runtime.arrays.library import differentiating, libraries_in_use
 from attnc.runtime.arrays.tracers import is_dynamo_tracing, is_traced
-from attnc.runtime.binder import bound
+from attnc.runtime.binder import bound, effect
 
 
 def attention(
@@ -41,6 +43,10 @@ def attention(
     schedule: Schedule | None = None,
     target: str | None = None,
     out: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    key_blocks: Any = None,
+    block_size: tuple[int, int] | None = None,
 ) -> Any:
     """softmax(scale * q k^T) v, for arrays shaped [..., heads, length, dim].
 
@@ -59,18 +65,31 @@ def attention(
     return_lse: also return each row's natural-log sum of exponentials
     target: by default, the processor in whose memory the arrays lie
     out: an array to write the result into
+    dropout: the chance that a weight is dropped; the others are scaled up
+    seed: for dropout; with torch tensors it is drawn from torch's generator, if left out
+    key_blocks: integers [..., heads, row_blocks, n], the blocks of keys that each may see
+    block_size: the (queries, keys) of one such block
 
     Torch tensors in give a torch tensor out; anything else gives NumPy.
     """
     given = (
         scale, mask, causal, window, q_offset, kv_lengths, kv_scale, softcap, sinks,
-        score_mod, mask_mod, layout, return_lse, schedule, target, out, None, None, None,
+        score_mod, mask_mod, layout, return_lse, schedule, target, out,
+        dropout, seed, key_blocks, block_size, None, None, None,
     )  # fmt: skip
-    if is_traced(q):
+    if is_traced(q) or (seed is None and (dropout.__class__ is not float or dropout)):
         return _attend_by_name(q, k, v, dict(zip(Options._fields, given, strict=True)))
     if score_mod is None and mask_mod is None:
         return attend(q, k, v, tuple.__new__(Options, given))
     return _attend_with_mods(q, k, v, tuple.__new__(Options, given))
+
+
+def weights(q: Any, k: Any, **options: Any) -> Any:
+    """What attention multiplies V by: [..., heads, queries, keys], in Q's type.
+
+    The options are those of `attention`.
+    """
+    return _attend_by_name(q, k, NO_VALUES, options)
 
 
 def paged_attention(
@@ -118,6 +137,8 @@ def _attend_by_name(q: Any, k: Any, v: Any, given: dict[str, Any], *required: st
             raise InputError(f"{name} is None; pass an array of integers.")
     if is_traced(q):
         return _in_graph(q, k, v, given)
+    if "dropout" in given:
+        given = seeded(q, given)
     if "score_mod" in given or "mask_mod" in given:
         return _attend_with_mods(q, k, v, options_from(given))
     return _attend_without_mods(q, k, v, given)
@@ -138,6 +159,10 @@ def _in_graph(q: Any, k: Any, v: Any, given: dict[str, Any]) -> Any:
     return attention.attend(q, k, v, options_from(given))
 
 
+def _as_operator(q: Any, k: Any, v: Any, options: Options) -> Any:
+    return _in_graph(q, k, v, options._asdict())
+
+
 def _attend_with_mods(q: Any, k: Any, v: Any, options: Options) -> Any:
     return attend(q, k, v, options, trace_mods(options, q))
 
@@ -145,5 +170,7 @@ def _attend_with_mods(q: Any, k: Any, v: Any, options: Options) -> Any:
 @bound
 def attend(q: Any, k: Any, v: Any, options: Options, mods: Mods = NO_MODS) -> Any:
     if library := differentiating(q, k, v, options.mask, options.sinks):
+        if v is NO_VALUES or isinstance(k, Quantized) or isinstance(v, Quantized):
+            return effect(_as_operator)(q, k, v, options)  # it has room for more arrays, and fewer
         return differentiated(library, q, k, v, options, mods)
     return plan_for(prepare(views_of(q, k, v, options), options, mods), options).run()

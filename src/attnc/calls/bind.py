@@ -7,16 +7,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from attnc.calls.block_lists import bound_lists
 from attnc.calls.call import Call
+from attnc.calls.dropout import with_dropout
 from attnc.calls.indexing import extremes, index_arrays, indices, per_entry
 from attnc.calls.mods.clamped import warn_if_clamped
 from attnc.calls.mods.tracing import Mods
 from attnc.calls.options import flag, has_band, pair, real, reals, switches, window_side
+from attnc.calls.pages import check_pages
+from attnc.calls.quantized import bound_scalings, views_of_cache
 from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, Array, DType
@@ -29,8 +33,17 @@ from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.binder import largest, step
 
 
+@dataclass(frozen=True)
+class _NoValues:
+    """In place of V, it asks for the weights."""
+
+
+NO_VALUES = _NoValues()
+
+
 def views_of(q: Any, k: Any, v: Any, options: Options) -> dict[str, View]:
-    views = {"q": view_of("q", q), "k": view_of("k", k), "v": view_of("v", v)}
+    views = {"q": view_of("q", q)} | views_of_cache("k", k)
+    views |= {} if v is NO_VALUES else views_of_cache("v", v)
     if options.mask is not None:
         views["mask"] = view_of("mask", options.mask)
     if options.out is not None:
@@ -51,7 +64,8 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         options = on_host(options)  # such a call waits for its results anyway
     elif any(is_resident(getattr(options, name)) for name in named("indices")):
         op = op if op.unchecked else replace(op, unchecked=True)
-    tensors = {name: _conforming(op, name, view) for name, view in views.items()}
+    scalings, runs = bound_scalings(op, views)
+    tensors = {name: _conforming(op, name, x) for name, x in views.items() if name not in scalings}
     dims = {name: operand.dims for name, operand in op.operands.items()}
     flexible = op.roles.batch if op.broadcasts else ()
     sizes = read_sizes(dims, tensors, op.static_sizes.get(GROUP, 1), flexible)
@@ -70,6 +84,9 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
         )
         _check_unit_stride(op, name, view, sizes)
     scalars = _factors(op, options) | _positions(op, options, sizes, arrays) | dict(mods.numbers)
+    tensors, scalars = tensors | scalings, scalars | runs
+    if lists := bound_lists(op, options, sizes):
+        arrays["key_blocks"], scalars["listed"] = lists, lists.shape[3]
     if options.sinks is not None:
         heads = (math.prod(sizes[axis] for axis in op.names.head),)
         arrays["sinks"] = per_entry("sinks", _sinks(options.sinks, op), heads, "query head")
@@ -81,13 +98,15 @@ def bind(op: AttentionOp, views: Mapping[str, View], options: Options, mods: Mod
     tensors |= arrays
     check_places(tensors)
     call = Call(op, sizes, tensors, scalars)
+    if "page_table" in tensors:
+        check_pages(call)
     if mods.tables:
         warn_if_clamped(call)
-    return call
+    return with_dropout(call, options)
 
 
 def on_host(options: Options) -> Options:
-    arrays = {name: getattr(options, name) for name in named("indices", "reals")}
+    arrays = {name: getattr(options, name) for name in named("indices", "reals", "lists")}
     return options.updated(
         {name: library_of(x).to_host(x) for name, x in arrays.items() if is_resident(x)}
     )
@@ -142,6 +161,7 @@ def _factors(op: AttentionOp, options: Options) -> dict[str, float]:
     if options.kv_scale is not None:
         k, v = pair("kv_scale", options.kv_scale, "(k, v)")
         factors = {"scale": scale * real("kv_scale[0]", k), "v_scale": real("kv_scale[1]", v)}
+        factors |= {"v_scale": 1.0} if op.weights else {}
     if any(abs(x) > float(np.finfo(op.sum_type.numpy).max) for x in factors.values()):
         raise InputError(
             f"scale and kv_scale give a factor of {max(map(abs, factors.values())):g}, which is "

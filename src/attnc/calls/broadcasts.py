@@ -18,7 +18,7 @@ from attnc.calls.options import small_array
 from attnc.calls.plan import plan_for
 from attnc.errors import InputError
 from attnc.ir.dtypes import DType
-from attnc.op.attention_op import Operand
+from attnc.op.attention_op import GROUP, TOKEN, Operand
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.library import is_array, library_of
 from attnc.runtime.arrays.view import view_of
@@ -64,7 +64,8 @@ def written(call: Call, options: Options) -> Any:
     """The gradients as the kernel writes them."""
     plan = plan_for(call, options)
     if options.kv_lengths is not None or call.op.unchecked:  # no item owns the keys of no sequence
-        for name in ("d_k", "d_v"):
+        padded = ("d_q", "d_sinks") if call.op.unchecked and TOKEN in call.op.indirect else ()
+        for name in [x for x in ("d_k", "d_v", *padded) if x in call.op.results]:
             effect(operator.setitem)(plan.tensors[name].owner, ..., 0)
     return plan.run()
 
@@ -83,11 +84,12 @@ def _changed(gradient: Any, over: tuple[int, ...], shape: tuple[int, ...], dtype
     return library.converted(total.reshape(shape), dtype)
 
 
-def entries_at_once(call: Call, k: Wanted, v: Wanted) -> int | None:
+def entries_at_once(call: Call, gradients: Mapping[str, Wanted]) -> int | None:
     """None if the gradients of all batch entries may be written side by side."""
-    apart = sum(math.prod(map(call.count, x.operand.dims)) for x in (k, v))
-    own = math.prod(k.own) + math.prod(v.own)
-    if call.op.indirect or apart == own:
+    shared = [gradients[name] for name in "kv" if name in gradients]
+    apart = sum(math.prod(map(call.count, x.operand.dims)) for x in shared)
+    own = sum(math.prod(x.own) for x in shared)
+    if call.op.indirect or call.op.scalings or apart == own or GROUP in call.op.roles.batch:
         return None
     room = own + _SMALLEST_PIECE_ELEMENTS
     return None if apart <= 2 * room else call.count(call.op.roles.batch) * room // apart

@@ -11,15 +11,17 @@ import numpy as np
 
 from attnc.calls.bind import bind, views_of
 from attnc.calls.call import Call
+from attnc.calls.dropout import drops
 from attnc.calls.mods.tracing import NO_MODS, Formulas, Mods, trace_mods, traced_with
+from attnc.calls.quantized import shapes_of
 from attnc.calls.wrapped import evaluated, passed_through
 from attnc.calls.wrapper_graph import Argument, Wiring
 from attnc.errors import InputError
 from attnc.lazy import lazy_property
-from attnc.op.attention_op import GROUP, INDIRECT, AttentionOp, Operand, regime_for
+from attnc.op.attention_op import GROUP, INDIRECT, AttentionOp, Operand, Scaling, regime_for
 from attnc.op.parameters import PARAMETERS, Options
 from attnc.op.schedule import Advice
-from attnc.runtime.arrays.library import library_for
+from attnc.runtime.arrays.library import library_for, library_of
 from attnc.runtime.arrays.view import View, dense_strides
 from attnc.runtime.binder import live
 from attnc.runtime.recording import pinned
@@ -124,9 +126,16 @@ class Description:
 
     def example(self) -> Call:
         """A call at the described sizes, with no memory behind its operands."""
-        names = [name for name in self.op.operands if name not in self.op.results]
-        views = {name: stand_in(self.op.operands[name], self.shape(name)) for name in names}
-        return bind(self.op, views, self.options, self.captured)
+        views, op = dict[str, View](), self.op
+        for name in [x for x in op.operands if x not in op.results]:
+            for part, shape in shapes_of(op, name, self.shape(name)).items():
+                views[part] = stand_in(op.scaling(part) or op.operands[part], shape)
+        return bind(
+            op,
+            views,
+            self.options.updated({"seed": 0} if self.options.seed is None else {}),
+            self.captured,
+        )
 
     def bind(self, arguments: Sequence[Any], run_time: dict[str, Any], *, refit: bool) -> Bound:
         """All the steps of a kernel's call but its launch, for tools that look at each."""
@@ -169,6 +178,8 @@ class Description:
                 "The kernel was described with an `out` whose last axis is not the adjacent one; "
                 "pass such an array as out, or describe the op without it."
             )
+        if self.op.dropout and options.seed is None:
+            options = options._replace(seed=live(library_of(q).drawn_seed)(q))
         return self.given(q, k, v, options, traced)
 
     def given(self, q: Any, k: Any, v: Any, options: Options, traced: Mods | None) -> Inputs:
@@ -195,6 +206,8 @@ class Description:
     def call(self, inputs: Inputs, *, refit: bool = False) -> Call:
         """With `refit`, its op is tuned for the sizes that open axes turn out to have."""
         refit = refit and bool(self.dynamic)
+        if drops(inputs.options.dropout) and not self.op.dropout:
+            raise InputError("The kernel was compiled without dropout; give one to describe().")
         return bind(self.with_sizes(self._sizes_in(inputs.views)).op if refit else self.op, *inputs)
 
     def _check_run_time(self, run_time: Mapping[str, Any]) -> None:
@@ -220,7 +233,7 @@ class Description:
         return sizes
 
 
-def stand_in(operand: Operand, shape: tuple[int, ...]) -> View:
+def stand_in(operand: Operand | Scaling, shape: tuple[int, ...]) -> View:
     """A dense array for the checks to look at. It has no memory."""
     order = sorted(range(len(shape)), key=lambda dim: dim == operand.unit_dim)
     strides = dense_strides(tuple(shape[dim] for dim in order), operand.dtype)

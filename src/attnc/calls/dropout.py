@@ -12,7 +12,8 @@ from attnc.calls.indexing import indices
 from attnc.calls.options import real
 from attnc.calls.shapes import check_places
 from attnc.errors import InputError
-from attnc.runtime.arrays.library import is_array, is_resident
+from attnc.op.parameters import Options
+from attnc.runtime.arrays.library import is_array, is_resident, library_of
 from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.binder import step
 
@@ -43,8 +44,31 @@ class Dropout(NamedTuple):
         else:
             scalars |= _halves(self.seed)
         repeats = tuple([call.op.names.batch[at] for at in self.repeats])
-        op = replace(call.op, dropout=True, loads_seed=loads_seed, drops_alike=repeats)
+        op = call.op
+        if (op.dropout, op.loads_seed, op.drops_alike) != (True, loads_seed, repeats):
+            op = replace(op, dropout=True, loads_seed=loads_seed, drops_alike=repeats)
         return Call(op, call.sizes, tensors, scalars)
+
+
+def drops(chance: Any) -> bool:
+    return chance is not None and real("dropout", chance) != 0
+
+
+def seeded(q: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """With a seed from the generator of q's library, if dropout needs one and that has one."""
+    if options.get("seed") is not None or not drops(options.get("dropout")):
+        return options
+    return options | {"seed": library_of(q).drawn_seed(q)}
+
+
+def with_dropout(call: Call, options: Options) -> Call:
+    """As the options `dropout` and `seed` ask."""
+    if not drops(options.dropout):
+        return Dropout(0.0, 0).added_to(call) if call.op.dropout else call
+    if options.seed is None:
+        _rate(options.dropout)
+        raise InputError("dropout needs a seed here; give an integer, or an array that holds one.")
+    return Dropout(options.dropout, options.seed).added_to(call)
 
 
 @step

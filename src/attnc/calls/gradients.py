@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attnc.calls.bind import views_of
+from attnc.calls.block_lists import by_keys
 from attnc.calls.broadcasts import entries_at_once, finished, in_pieces, wanted, written
 from attnc.calls.call import Call
 from attnc.calls.dropout import Dropout
@@ -28,8 +29,8 @@ _ADDS_ATOMICALLY = False
 
 class Gradients(NamedTuple):
     q: Any
-    k: Any
-    v: Any
+    k: Any = None
+    v: Any = None
     mask: Any = None
     sinks: Any = None
 
@@ -172,17 +173,26 @@ def run_backward(
     check_places(tensors)
     inputs = Gradients(q, k, v, options.mask if of_mask else None, options.sinks)
     given = {name: x for name, x in inputs._asdict().items() if x is not None}
+    for name in "kv":
+        if name not in tensors or call.op.is_quantised(name):
+            del given[name]
     gradients = {name: wanted(call, name, x, partial=partial) for name, x in given.items()}
-    entries = entries_at_once(call, gradients["k"], gradients["v"])
+    entries = entries_at_once(call, gradients)
     if entries is not None and (of := gradients.get("mask")):  # its pieces may be added up
         gradients["mask"] = of._replace(operand=of.operand._replace(dtype=call.op.sum_type))
     operands = {f"d_{name}": of.operand for name, of in gradients.items()}
-    out, d_out = (call.op.out._replace(dtype=tensors[name].dtype) for name in ("out", "d_out"))
-    op = replace(call.op, out=out, regime="many", backward=Backward(d_out, **operands))
+    out, d_out = (
+        call.op.operands["out"]._replace(dtype=tensors[x].dtype) for x in ("out", "d_out")
+    )
+    op = replace(call.op, regime="many", backward=Backward(d_out, **operands))
+    op = op if op.weights else replace(op, out=out)
     may_be_on_card = tensors["q"].place is not None or options.target is not None
     if may_be_on_card and live(_may_add_atomically)(tensors["q"].library):
         op = replace(op, unordered=True)
     scalars = call.scalars | {"all_keys": not partial}
+    if op.listing:
+        tensors |= by_keys(tensors["key_blocks"])
+        scalars["all_listed"] = tensors["sorted_blocks"].shape[2]
     call = Call(op, call.sizes, tensors, scalars)
     if entries is None:
         pairs = zip(written(call, options), gradients.values(), strict=True)

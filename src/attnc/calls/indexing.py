@@ -91,8 +91,10 @@ def index_arrays(
             )
     for name, dim, axis in (("q_starts", TOKEN, "q"), ("kv_starts", KV_TOKEN, "k")):
         if dim in op.indirect:
-            starts = arrays[name] = _starts(op, name, getattr(options, name), sizes[dim])
-            sizes[axis] = sizes[dim] if starts.place else _longest(name, starts.owner, sizes[dim])
+            starts = arrays[name] = checked_starts(
+                name, getattr(options, name), sizes[dim], op.index_type
+            )
+            sizes[axis] = sizes[dim] if starts.place else longest(name, starts.owner, sizes[dim])
             _check_sequences(name, starts.shape[0] - 1, sizes)
     if PAGE in op.indirect:
         table = arrays["page_table"] = indices("page_table", options.page_table, op.index_type)
@@ -106,12 +108,8 @@ def index_arrays(
             sizes["k"] = min(sizes["k"], mask_keys)
     if options.kv_lengths is not None:
         arrays["kv_lengths"] = _lengths(op, options.kv_lengths, sizes, arrays.get("kv_starts"))
-    if PAGE in op.indirect and not (lengths := arrays["kv_lengths"]).place:
-        lowest, highest = (0, -1) if table.place else extremes(table)
-        if lowest < 0 or highest >= sizes[PAGE]:
-            _check_pages(table.owner.reshape(table.shape), lengths.owner, sizes[SLOT], sizes[PAGE])
-        if mask_keys is None:  # a wide table must not cost work or workspace
-            sizes["k"] = extremes(lengths)[1]
+    if PAGE in op.indirect and not arrays["kv_lengths"].place and mask_keys is None:
+        sizes["k"] = extremes(arrays["kv_lengths"])[1]  # a wide table must cost no work
     return arrays
 
 
@@ -120,8 +118,8 @@ def _check_sequences(name: str, count: int, sizes: dict[str, int]) -> None:
         raise InputError(f"{name} is for {count} sequences, but the call has {sizes['b']}.")
 
 
-def _starts(op: AttentionOp, name: str, value: Any, tokens: int) -> View:
-    starts = indices(name, value, op.index_type)
+def checked_starts(name: str, value: Any, tokens: int, on_card: DType) -> View:
+    starts = indices(name, value, on_card)
     if len(starts.shape) != 1 or starts.empty or (starts.place and tokens and starts.shape == (1,)):
         raise InputError(
             f"{name} has shape {starts.shape}; give one start per sequence, then the end."
@@ -130,7 +128,7 @@ def _starts(op: AttentionOp, name: str, value: Any, tokens: int) -> View:
 
 
 @step
-def _longest(name: str, starts: Array, tokens: int) -> int:
+def longest(name: str, starts: Array, tokens: int) -> int:
     """Of the sequences, once their starts are checked."""
     lengths = starts[1:] - starts[:-1]
     if (falls := starts[1:] < starts[:-1]).any():
@@ -139,10 +137,10 @@ def _longest(name: str, starts: Array, tokens: int) -> int:
             f"{name} decreases from {starts[at]} to {starts[at + 1]} at index {at + 1}; "
             "give cumulative lengths."
         )
-    if starts[0] != 0 or starts[-1] != tokens:
+    if starts[0] != 0 or starts[-1] > tokens:
         raise InputError(
-            f"{name} runs from {starts[0]} to {starts[-1]}, but must run from 0 to the number of "
-            f"tokens, {tokens}; slice off any padding."
+            f"{name} runs from {starts[0]} to {starts[-1]}, but must run from 0 to at most the "
+            f"number of tokens, {tokens}."
         )
     return int(lengths.max(initial=0))
 
@@ -170,14 +168,3 @@ def _check_lengths(given: Array, room: Array | int) -> None:
         at = int(wrong.argmax())
         most = np.broadcast_to(room, lengths.shape)[at]
         raise InputError(f"kv_lengths[{at}] is {lengths[at]}; it must lie from 0 to {most} keys.")
-
-
-@step
-def _check_pages(table: Array, lengths: Array, page_size: int, pages: int) -> None:
-    in_use = np.arange(table.shape[1]) * page_size < lengths.reshape(-1, 1)
-    if (wrong := in_use & (table.view(np.uint64) >= pages)).any():
-        entry, page = map(int, np.argwhere(wrong)[0])
-        raise InputError(
-            f"page_table[{entry}, {page}] is {table[entry, page]} and is in use, "
-            f"but there are {pages} pages."
-        )

@@ -44,7 +44,7 @@ def describe(q: Any, k: Any, v: Any, **options: Any) -> Description:
     """The op that `attention` would compile for these arguments. Pass it to `compile`."""
     given = options_from(options)
     views, mods = views_of(q, k, v, given), trace_mods(given, q)
-    call = prepare(views, given, mods)
+    call = prepare(views, given._replace(seed=0) if given.seed is None else given, mods)
     op = [call, *by_regime(call)][-1].op  # of packed sequences, the one for the longest
     op = replace(op, index_type=I64)  # a kernel takes index arrays of any type, from anywhere
     kept = given._replace(mask=None, out=None)
@@ -286,7 +286,7 @@ class Kernel:
     ) -> AbstractContextManager[Callable[[], object]]:
         """Gives a function that makes this call and waits, on operands that are already there."""
         refit = bool(self._request)
-        device, jobs, tensors, _ = self._plan(
+        device, jobs, tensors, *_ = self._plan(
             self._description.bind(arguments, run_time, refit=refit).call
         )
         return device.repeatable(jobs, tensors, lambda: self(*arguments, **run_time))

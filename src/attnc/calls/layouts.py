@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from attnc.errors import InputError, UnsupportedError
-from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, Names, infer_roles
+from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN, Names, Roles, infer_roles
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
 from attnc.runtime.recording import pinned
@@ -108,10 +108,7 @@ def _spelled(layout: object, *, has_mask: bool) -> tuple[dict[str, list[str]], N
     names = Names(("b",) * ("b" in out), ("h",) * ("h" in out), "q", "k")
     roles = infer_roles(tuple(q), tuple(k), tuple(v), tuple(out), names)
     if mask is None:  # as without a layout: [..., heads, queries, keys]
-        mask = sorted(roles.batch, key=lambda axis: axis == "h")
-        rows = sorted(roles.query, key=out.find)
-        mask += sorted(rows, key=lambda axis: (axis != "h", axis == "q"))
-        mask += sorted(roles.key, key=lambda axis: axis == "k")
+        mask = weight_axes(roles, list(out))
     names = names._replace(
         head=names.head if "h" in roles.batch + roles.query else (),
         query="q" if "q" in roles.query else None,
@@ -119,6 +116,25 @@ def _spelled(layout: object, *, has_mask: bool) -> tuple[dict[str, list[str]], N
     )
     axes = {"q": q, "k": k, "v": v, "mask": mask, "out": out}
     return {name: list(letters) for name, letters in axes.items()}, names
+
+
+def shape_of_values(q: Sequence[int], k: Sequence[int], options: Options) -> tuple[int, ...]:
+    """Of a V with one column, which gives its roles to an op that has only weights."""
+    if any(x is not None for x in (options.page_table, options.q_starts, options.kv_starts)):
+        raise UnsupportedError("weights takes no pages or starts; give it one sequence's keys.")
+    if options.layout is None:
+        return (*k[:-1], 1)
+    axes, _ = _spelled(pinned(options.layout), has_mask=options.mask is not None)
+    known = dict(zip(axes["q"], q, strict=False)) | dict(zip(axes["k"], k, strict=False))
+    return tuple([known.get(axis, 1) for axis in axes["v"]])
+
+
+def weight_axes(roles: Roles, out: list[str]) -> list[str]:
+    """Those of the weights, and of a mask that has no letters of its own."""
+    axes = sorted(roles.batch, key=lambda axis: axis == "h")
+    rows = [axis for axis in out if axis in roles.query]
+    axes += sorted(rows, key=lambda axis: (axis != "h", axis == "q"))
+    return axes + sorted(roles.key, key=lambda axis: axis == "k")
 
 
 def _group(views: Mapping[str, View], axes: Mapping[str, list[str]], broadcasts: bool) -> int:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from attnc.calls import devices
@@ -12,9 +13,10 @@ from attnc.calls.options import checked_schedule
 from attnc.calls.prepare import by_regime
 from attnc.calls.ragged import by_length, by_tokens
 from attnc.compiler.compile import Compiled, compiled_op
+from attnc.op.attention_op import KV_TOKEN, TOKEN
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.view import View
-from attnc.runtime.binder import live
+from attnc.runtime.binder import effect, largest, live
 from attnc.runtime.devices.device import Device, Job, check_count
 from attnc.runtime.recording import pinned
 
@@ -24,12 +26,15 @@ class Plan(NamedTuple):
     jobs: Sequence[Job]
     tensors: dict[str, View]
     results: tuple[str, ...]
+    padding: Sequence[tuple[str, int, int]] = ()  # a result, its dimension of tokens, and an end
 
     def run(self) -> Any:
         if self.jobs:
             self.device.launch(self.jobs, self.tensors)
+        for name, dim, end in self.padding:
+            _fill(self.tensors[name].owner, dim, end, -math.inf if name == "lse" else 0)
         results = tuple([self.tensors[name].owner for name in self.results])
-        return results if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else results
 
 
 def plan_for(call: Call, options: Options) -> Plan:
@@ -61,7 +66,24 @@ def plan_on(device: Device, call: Call, parts: Sequence[tuple[Call, Compiled]]) 
         else:
             dtype = call.op.operands[name].dtype
             tensors[name] = q.library.allocate(call.shape(name), dtype, q.place)
-    return Plan(device, jobs, tensors, call.op.results)
+    if call.op.weights and not call.op.backward:  # no item visits a tile that is all hidden
+        _fill(tensors["out"].owner, 0, None, 0)
+    return Plan(device, jobs, tensors, call.op.results, list(_padding(call)))
+
+
+def _padding(call: Call) -> Iterator[tuple[str, int, int]]:
+    """Where results have tokens of no sequence. If starts lie on a card, a kernel sees to those."""
+    for name, tokens in (("q_starts", TOKEN), ("kv_starts", KV_TOKEN)):
+        starts = call.tensors.get(name)
+        if starts and not starts.place and (end := starts.owner.item(-1)) < call.sizes[tokens]:
+            for result in call.op.results:
+                if (tokens,) in (dims := call.op.operands[result].dims):
+                    yield result, dims.index((tokens,)), end
+
+
+@effect
+def _fill(array: Any, dim: int, start: int | None, number: float) -> None:
+    array[... if start is None else (*[slice(None)] * dim, slice(start, None))] = number
 
 
 def scalars_of(call: Call) -> dict[str, float]:
@@ -74,6 +96,8 @@ def _job(call: Call, compiled: Compiled, own: dict[str, View]) -> Job:
     if compiled.plan:
         check_count("rows", rows)
         check_count("keys", keys)
+    if op.listing:
+        keys = -largest(-keys, -op.listing.keys * call.tensors["key_blocks"].shape[3])
     # Arithmetic or reading, whichever is slower. It is right to within a small factor.
     elements = entries * (keys + 8) * (op.head_dim + op.value_dim + 16)
     nanoseconds = elements * max(rows, 2 * op.k.dtype.size_bytes) / 40

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from attnc.calls.bind import bind
+from attnc.calls.block_lists import listing_of
 from attnc.calls.call import Call
 from attnc.calls.indexing import index_type
-from attnc.calls.layouts import Dims, Maps, maps_for
+from attnc.calls.layouts import Dims, Maps, maps_for, shape_of_values, weight_axes
 from attnc.calls.mods.tracing import NO_MODS, Mods
 from attnc.calls.options import flag, has_band, switches
-from attnc.calls.shapes import padded, read_sizes
+from attnc.calls.quantized import scalings_of
+from attnc.calls.shapes import padded, read_sizes, unpacked
 from attnc.errors import InputError
 from attnc.ir.dtypes import BOOL, F32, FLOATS, Array, DType
 from attnc.op.attention_op import (
@@ -33,9 +35,14 @@ from attnc.runtime.recording import pinned
 
 
 def prepare(views: Mapping[str, View], options: Options, mods: Mods = NO_MODS) -> Call:
+    given, weighs = views, "v" not in views
+    if weighs:
+        shape = shape_of_values(views["q"].shape, unpacked(views["k"]).shape, options)
+        views = {name: x for name, x in views.items() if name != "out"}
+        views["v"] = View(0, shape, (0,) * len(shape), views["q"].dtype, None)
     result_type = _check_types(views)
     maps = maps_for(views, options)
-    aligned = {name: padded(view, len(maps.dims[name])) for name, view in views.items()}
+    aligned = {x: padded(view, len(maps.dims[x])) for x, view in views.items() if x in maps.dims}
     axes = [Operand(result_type, maps.dims[name]).axes for name in ("q", "k", "v", "out")]
     roles = infer_roles(axes[0], axes[1], axes[2], axes[3], maps.names)
     sizes = read_sizes(maps.dims, aligned, maps.group, roles.batch if maps.broadcasts else ())
@@ -45,7 +52,13 @@ def prepare(views: Mapping[str, View], options: Options, mods: Mods = NO_MODS) -
     operands = {name: _operand(name, maps.dims[name], x, sizes) for name, x in aligned.items()}
     dense = Operand(result_type, maps.dims["out"], len(maps.dims["out"]) - 1 if axes[3] else None)
     fixed = (*roles.head_dim, *roles.value_dim, SLOT, *[GROUP] * (maps.group != 1))
-    queries = math.prod([sizes.get(axis, FEW_ROWS + 1) for axis in roles.query if axis != GROUP])
+    listing = listing_of(options, maps.names, roles, sizes)
+    lengths = {x: sizes.get(x, FEW_ROWS + 1) for x in roles.query if x != GROUP}
+    if listing:
+        lengths = {x: 1 if x in listing.apart else size for x, size in lengths.items()}
+        lengths["q"] = min(lengths.get("q", 1), listing.queries)
+    group = 1 if listing and listing.apart else maps.group
+    is_fixed = {name: [set(dim) <= set(fixed) for dim in maps.dims[name]] for name in "kv"}
     op = AttentionOp(
         q=operands["q"],
         k=operands["k"],
@@ -61,15 +74,23 @@ def prepare(views: Mapping[str, View], options: Options, mods: Mods = NO_MODS) -
         score_mod=mods.formulas.score_mod,
         mask_mod=mods.formulas.mask_mod,
         tables=mods.table_types,
-        regime=regime_for(queries, maps.group),
+        regime="many" if weighs else regime_for(math.prod(lengths.values()), group),
         index_type=index_type(views["q"], options),
+        scalings=scalings_of(views, is_fixed),
+        listing=listing,
     )
-    return bind(op, views, options, mods)
+    if weighs:
+        order = weight_axes(roles, [dim[0] for dim in dense.dims])
+        dims = tuple([next((x for x in dense.dims if x[0] == axis), (axis,)) for axis in order])
+        result = padded(given["out"], len(dims)) if "out" in given else None
+        unit_dim = _operand("out", dims, result, sizes).unit_dim if result else len(dims) - 1
+        op = replace(op, weights=Operand(result_type, dims, unit_dim if dims else None))
+    return bind(op, given, options, mods)
 
 
 def by_regime(call: Call) -> Iterator[Call]:
     """A packed call as up to three, each of which takes the sequences that suit one kernel."""
-    if TOKEN not in call.op.indirect or call.op.backward:
+    if TOKEN not in call.op.indirect or call.op.backward or call.op.listing:
         yield call
         return
     starts, group = call.tensors["q_starts"], call.sizes[GROUP]
@@ -102,9 +123,12 @@ def _check_types(views: Mapping[str, View]) -> DType:
     q = views["q"].dtype
     for name in ("q", "k", "v"):
         dtype = views[name].dtype
-        if not dtype.is_float:
+        if not (dtype.is_float or f"{name}_scales" in views):
             choices = ", ".join(map(str, FLOATS))
-            raise InputError(f"{name} has type {dtype.long_name}; convert it to one of {choices}.")
+            other = ", or wrap it in attnc.Quantized" * (name != "q" and dtype.size_bytes == 1)
+            raise InputError(
+                f"{name} has type {dtype.long_name}; convert it to one of {choices}{other}."
+            )
         if dtype is not q and dtype.size_bytes >= max(q.size_bytes, 2):
             raise InputError(
                 f"{name} has type {dtype} but q has type {q}; K and V must have Q's type or a "

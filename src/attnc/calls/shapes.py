@@ -9,14 +9,15 @@ import numpy as np
 
 from attnc.calls.layouts import Dims
 from attnc.errors import DeviceError, InputError
-from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SLOT, TOKEN
+from attnc.ir.dtypes import U4X2
+from attnc.op.attention_op import GROUP, KV_TOKEN, PAGE, SCALINGS, SLOT, TOKEN
 from attnc.runtime.arrays.places import where
 from attnc.runtime.arrays.view import View
 from attnc.runtime.binder import step
 
 _WORDS = {"q": "queries", "k": "keys", "h": "heads", "d": "head_dim", "v": "value_dim"}
 _WORDS |= {PAGE: "pages", SLOT: "page size", TOKEN: "tokens", KV_TOKEN: "tokens"}
-_OPERANDS = ("k", "v", "mask", "out")
+_OPERANDS = ("k", "v", "mask", "out", *SCALINGS)
 _MOST_WORK = 10**5  # for NumPy's exact test of overlap
 
 
@@ -30,13 +31,20 @@ def padded(view: View, rank: int) -> View:
     return View(view.address, shape, strides, view.dtype, view.owner, view.place)
 
 
+def unpacked(view: View) -> View:
+    """With the shape of what it stands for. That is for checks alone, since nothing else fits."""
+    if view.dtype is not U4X2:
+        return view
+    return view._replace(shape=(*view.shape[:-1], 2 * view.shape[-1]))
+
+
 def read_sizes(
     dims: Mapping[str, Dims], views: Mapping[str, View], group: int, flexible: tuple[str, ...]
 ) -> dict[str, int]:
     """From Q, K and V. An operand may have size 1 along a `flexible` axis."""
     sizes, source = {GROUP: group}, dict[str, str]()
-    for name in ("q", "k", "v"):
-        for dim, size in zip(dims[name], views[name].shape, strict=True):
+    for name in [x for x in "qkv" if x in views]:
+        for dim, size in zip(dims[name], unpacked(views[name]).shape, strict=True):
             if not dim or (GROUP in dim and group == 0):
                 continue
             if GROUP in dim and size % group:
@@ -51,8 +59,8 @@ def read_sizes(
                 other = source[axis]
                 raise InputError(
                     f"{other} and {name} differ in {_WORDS.get(axis, f'axis {axis!r}')}: "
-                    f"{sizes[axis]} against {length} (shapes {views[other].shape} and "
-                    f"{views[name].shape}); they must be equal."
+                    f"{sizes[axis]} against {length} (shapes {unpacked(views[other]).shape} and "
+                    f"{unpacked(views[name]).shape}); they must be equal."
                 )
     return sizes
 
@@ -61,7 +69,7 @@ def check_shape(
     name: str, view: View, dims: Dims, sizes: Mapping[str, int], may_be_one: bool
 ) -> None:
     wanted = tuple([math.prod([sizes[axis] for axis in dim]) for dim in dims])
-    if view.shape == wanted:
+    if (view := unpacked(view)).shape == wanted:
         return
     pairs = zip(view.shape, wanted, strict=False)
     if not may_be_one or len(view.shape) != len(dims) or any(a not in (1, b) for a, b in pairs):
@@ -81,9 +89,9 @@ def check_places(views: Mapping[str, View]) -> None:
             raise InputError(f"{name} is not aligned to its elements, as a GPU needs; copy it.")
 
 
-def check_writable(out: View, inputs: Mapping[str, View]) -> None:
+def check_writable(out: View, inputs: Mapping[str, View], called: str = "out") -> None:
     if not out.library.is_writable(out.owner):
-        raise InputError("out is read-only; pass a writable array.")
+        raise InputError(f"{called} is read-only; pass a writable array.")
     if out.empty:
         return
     reach = out.dtype.size_bytes
@@ -93,7 +101,7 @@ def check_writable(out: View, inputs: Mapping[str, View]) -> None:
     for stride, size in sorted(steps):
         if stride < reach:
             raise InputError(
-                "Elements of out may share memory with each other; pass a dense array."
+                f"Elements of {called} may share memory with each other; pass a dense array."
             )
         reach += stride * (size - 1)
     start, stop = (out.address + x for x in out.reach_bytes)
@@ -103,7 +111,8 @@ def check_writable(out: View, inputs: Mapping[str, View]) -> None:
         is_near = view.place == out.place and (start - last) * (first - stop) > 0
         if is_near and _share_memory(out, view):
             raise InputError(
-                f"out overlaps {name}, which is still read as out is written; pass another."
+                f"{called} overlaps {name}, which is still read as {called} is written; "
+                "pass another."
             )
 
 

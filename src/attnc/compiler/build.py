@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attnc.algorithm.append import append
 from attnc.algorithm.merge import join
 from attnc.algorithm.programs import program_of
 from attnc.backends.pipeline import Lowering
@@ -16,6 +17,7 @@ from attnc.backends.targets.gpu import Gpu
 from attnc.compiler import occupancy, search
 from attnc.errors import InputError
 from attnc.ir.dtypes import DType
+from attnc.op.append_op import AppendOp
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule, Tiling, schedule_to_json
 
@@ -82,4 +84,12 @@ def merge(target: Target, dtype: DType, sum_type: DType) -> Built:
     return Built(Lowering(backend, join(dtype, sum_type), target), {})
 
 
-RECIPES: dict[str, Callable[..., Built]] = {"attention": attention, "merge": merge}
+def appending(target: Target, op: AppendOp) -> Built:
+    return Built(Lowering(search.model_of(target).backend(target), append(op), target), {})
+
+
+RECIPES: dict[str, Callable[..., Built]] = {
+    "attention": attention,
+    "merge": merge,
+    "append": appending,
+}

@@ -21,6 +21,7 @@ from attnc.compiler import disk_cache
 from attnc.compiler.tuned_store import Unreadable, slot_in_use
 from attnc.errors import ScheduleError, UnsupportedError
 from attnc.ir.dtypes import F64, DType
+from attnc.op.append_op import AppendOp
 from attnc.op.attention_op import AttentionOp
 from attnc.op.schedule import Schedule
 from attnc.runtime import tile_registers
@@ -88,6 +89,13 @@ def compiled_exactly(
 def compiled_join(dtype: DType, sum_type: DType, target: Target) -> Compiled:
     _check_type(dtype, target)
     return _obtain(f"merge in {dtype}", _Order("merge", target, (dtype, sum_type)))
+
+
+@lru_cache(maxsize=256)
+def compiled_append(op: AppendOp, target: Target) -> Compiled:
+    for dtype in (op.cache, op.new):
+        _check_type(dtype, target)
+    return _obtain(f"append of {op.new} to {op.cache}", _Order("append", target, (op,)))
 
 
 @exclusive

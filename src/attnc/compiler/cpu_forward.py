@@ -13,7 +13,7 @@ from typing import Any
 from attnc.backends.targets.cpu import Cpu
 from attnc.compiler.cpu_units import packed, product_cost, unit_for, unit_of
 from attnc.ir.counts import log2, round_up
-from attnc.op.attention_op import FEW_ROWS, GROUP, PAGE, SLOT, AttentionOp, Operand
+from attnc.op.attention_op import FEW_ROWS, PAGE, SLOT, AttentionOp, Operand
 from attnc.op.schedule import Schedule, Tiling
 
 _MOST_SPLITS = 64
@@ -45,7 +45,7 @@ def tilings(op: AttentionOp, schedule: Schedule, target: Cpu) -> Iterator[Tiling
         rows = sorted({*(round_up(height, panel) for height in heights), *_halvings(panel)})
         keys = [target.block_rows * blocks for blocks in (16, 12, 8, 4, 2, 1)] + [1]
     else:
-        rows = _halvings(max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS)
+        rows = _halvings(max(1, op.rows_per_query) if op.regime == "one" else FEW_ROWS)
         keys = [1024, 512, 256, 128, 64, 32, 16, 8, 1]
     for row in [schedule.query_tile] if schedule.query_tile else rows:
         ways = list(_ways(op, schedule, target, row))
@@ -70,27 +70,32 @@ def _ways(
         "fused": schedule.fused is not False,
     }
     across = common | {"rows_across_lanes": True}
-    if rows <= FEW_ROWS and not (many and rows >= target.lanes(op.sum_type)):
+    if rows <= FEW_ROWS and not (op.weights or (many and rows >= target.lanes(op.sum_type))):
         cached = {"cached_bytes": target.cache_bytes}
         # A group of 8 is one register block, and streams as fast as it would be packed.
-        if unit and unit.pieces(op.k.dtype) == 1 and rows > 8 and common["fused"]:
+        if unit and unit.pieces(op.value_type("k")) == 1 and rows > 8 and common["fused"]:
             yield common | cached, across | cached | packed(op, unit)
         yield common | cached, {}
         return
-    if rows > panel:
+    if op.weights:  # it stores whole tiles, so no strip may be left out
+        across["key_splits"] = 1
+    elif rows > panel:
         across["strip"] = round_up(-(-rows // _MOST_STRIPS), panel)
-        if common["key_splits"] == 1 and schedule.query_tile is None:
+        if common["key_splits"] == 1 and schedule.query_tile is None and not op.listing:
             across["row_step"] = panel
     if unit:
         yield across | packed(op, unit), {}
     # V is read by columns, and at many strides a column falls into a few sets of L1.
-    yield across | {"stage_keys": PAGE in op.indirect, "stage_values": True}, {}
+    yield across | {"stage_keys": PAGE in op.indirect or bool(op.listing), "stage_values": True}, {}
     yield across, {}
 
 
 def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     """Roughly the time per score, in units of one multiply-add."""
     rows, keys, dims, columns = tiling.sizes
+    if op.listing:  # the tiles that a block of rows is cut into
+        block = op.listing.queries * max(op.rows_per_query, 1)
+        rows = block // -(-block // rows)
     head_dim, value_dim = max(op.head_dim, 1), max(op.value_dim, 1)
     repeats = math.ceil(value_dim / columns)
     per_key = repeats * head_dim + value_dim
@@ -114,7 +119,7 @@ def cost(op: AttentionOp, tiling: Tiling, target: Cpu) -> float:
     time *= max(1, target.panel(op.sum_type) / rows) * (1 if is_copied else 1.05)
     if op.hides_keys:  # strips that see nothing of a tile still take some time over it
         time *= 1 + rows / 8192
-    elements = rows * (dims + keys + columns) + 2 * keys * max(dims, columns)
+    elements = tiling.query_tile * (dims + keys + columns) + 2 * keys * max(dims, columns)
     share = elements * op.sum_type.size_bytes / target.cache_bytes
     # Multiply-adds leave time to fetch from further away, and a unit does not.
     return time * (1 + (0.1 * share**2 if tiling.factor_type else 0.005 * share))

@@ -26,7 +26,7 @@ def _fastest(dtype: DType | None, units: tuple[Unit, ...]) -> Unit | None:
 
 def _factor_type(op: AttentionOp) -> DType | None:
     names = ("q", "k", "v", "d_out")
-    types = (op.operands[name].dtype for name in names if name in op.operands)
+    types = (op.value_type(name) for name in names[: 2 if op.weights else 4] if name in op.operands)
     return common_type(types, Cpu.widens_fp8_to)
 
 

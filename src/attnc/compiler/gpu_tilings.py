@@ -17,7 +17,7 @@ from attnc.compiler.occupancy import resident
 from attnc.errors import ScheduleError
 from attnc.ir.counts import log2, round_up
 from attnc.ir.dtypes import F16, F32, DType
-from attnc.op.attention_op import FEW_ROWS, GROUP, AttentionOp
+from attnc.op.attention_op import FEW_ROWS, AttentionOp
 from attnc.op.schedule import Card, Schedule, Tiling
 
 _MOST_SPLITS, _SHORTEST_SPLIT = 128, 256
@@ -55,10 +55,11 @@ def tiling_of(
 ) -> Tiling:
     """`factor_type` is that of a matrix instruction, if any. A card's unit holds one workgroup."""
     size, is_many = target.size if schedule.fused is not False else None, _few_rows(op) is None
-    may_split = not op.backward and bool(size or not is_many)
-    splits = 1 if op.backward else schedule.key_splits or (_MOST_SPLITS if may_split else 1)
+    is_forward = not (op.backward or op.weights)
+    may_split = is_forward and bool(size or not is_many)
+    splits = 1 if not is_forward else schedule.key_splits or (_MOST_SPLITS if may_split else 1)
     may_join = splits > 1 and not schedule.key_splits and not target.has_watchdog
-    listed = ("q", "kv") if op.backward else ("q",) if is_many else ()
+    listed = ("q", "kv") if op.backward else ("q",) if is_many or op.listing else ()
     adds = op.unordered and bool(size)
     return Tiling(
         *sizes,
@@ -80,7 +81,7 @@ def tiling_of(
         accumulates_d_q=adds,
         adds_atomically=adds,  # slots would make too few items to fill a card
         lists_sequences=False,  # several launches would each leave a card part idle
-        steers_by_scalars=bool(size) and is_many and not op.backward,
+        steers_by_scalars=bool(size) and is_many and is_forward,
         stores_along_keys=True,  # a lane holds a run of keys
         factor_type=factor_type,
         fused=schedule.fused is not False,
@@ -89,7 +90,7 @@ def tiling_of(
 
 def _factor_type(op: AttentionOp, target: Gpu) -> DType | None:
     """That of Q, K and V. `d_out` is rounded to it, as the weights are."""
-    dtype = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
+    dtype = common_type(map(op.value_type, "qkv"), target.widens_fp8_to)
     if op.backward and dtype is F16 and target.flushes_factors:
         return None  # gradients are often denormal, and have no bound by which to lift them
     return dtype
@@ -108,6 +109,7 @@ def _candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> Iterator[Ca
     factor_type = dtype if matrices[0] else None
     least, few = matrices[0].m if matrices[0] else 4, _few_rows(op)
     heights = _powers(least, _LARGEST_TILE) if few is None else {few, min(few, least)}
+    heights = [x for x in heights if x < 2 * _tallest_block(op)] or [min(heights)]
     widest = max(op.head_dim, op.value_dim)  # a backward pass cuts both axes with both tiles
     heads = _pieces(schedule.head_tile, widest if op.backward else op.head_dim, max(2 * least, 16))
     values = _pieces(schedule.value_tile, widest if op.backward else op.value_dim, 32)
@@ -143,10 +145,17 @@ def _with_room(candidate: Candidate, target: Gpu, threads: int) -> Candidate:
     return candidate._replace(tiling=tiling)
 
 
+def _tallest_block(op: AttentionOp) -> float:
+    """An owned tile lies within one listed block."""
+    if not op.listing:
+        return math.inf
+    return max(op.listing.queries * op.rows_per_query, op.listing.keys if op.backward else 0)
+
+
 def _few_rows(op: AttentionOp) -> int | None:
     if op.regime == "many" or op.backward:
         return None
-    return max(1, op.static_sizes.get(GROUP, 1)) if op.regime == "one" else FEW_ROWS
+    return max(1, op.rows_per_query) if op.regime == "one" else FEW_ROWS
 
 
 def _powers(first: int, last: int) -> list[int]:

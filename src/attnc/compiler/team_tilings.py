@@ -39,7 +39,13 @@ _SLOT_GAIN = 0.005  # only so that memory which is to spare gets used
 @lru_cache(maxsize=4)
 def candidates(op: AttentionOp, schedule: Schedule, target: Gpu) -> list[Candidate]:
     """The cheapest first. None is likely to spill, unless its tile of keys was asked for."""
-    if not target.squad_matrix or op.backward or schedule.fused is False:
+    if (
+        not target.squad_matrix
+        or op.backward
+        or op.weights
+        or op.scalings
+        or schedule.fused is False
+    ):
         return []
     factor_type = common_type((x.dtype for x in (op.q, op.k, op.v)), target.widens_fp8_to)
     plain = gpu_tilings.tiling_of(op, schedule, target, (1, 1, 1, 1), (1, 1, 1), factor_type)

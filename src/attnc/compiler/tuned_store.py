@@ -203,6 +203,9 @@ def _kind_of(op: AttentionOp) -> dict[str, Any]:
         "regime": op.regime != "many" and op.regime,
         "dropout": op.dropout,
         "backward": op.backward is not None,
+        "listing": op.listing and [*op.listing[:2], bool(op.listing.apart)],
+        "weights": op.weights is not None,
+        "scalings": [[x.name, x.dtype.name, x.runs[-1]] for x in op.scalings],
     }
     sizes = {
         role: math.prod(size for axis, size in op.sizes if role_of[axis] == role)

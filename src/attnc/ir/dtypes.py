@@ -69,6 +69,7 @@ I16 = DType("i16", "int", 2, "int16")
 I32 = DType("i32", "int", 4, "int32")
 I64 = DType("i64", "int", 8, "int64")
 U8 = DType("u8", "uint", 1, "uint8")
+U4X2 = DType("u4x2", "uint", 1, "uint8")  # two numbers; an operand's type, but never a value's
 U16 = DType("u16", "uint", 2, "uint16")
 U32 = DType("u32", "uint", 4, "uint32")
 U64 = DType("u64", "uint", 8, "uint64")
@@ -83,7 +84,7 @@ F64 = DType("f64", "float", 8, "float64")
 INDEX = I64
 FLOATS = (F64, F32, F16, BF16, E4M3FN, E4M3FNUZ, E5M2)
 ALL = (*FLOATS, BOOL, I8, I16, I32, I64, U8, U16, U32, U64)
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, U4X2)}
 BY_LONG_NAME = {dtype.long_name: dtype for dtype in ALL}
 UNSIGNED = {1: U8, 2: U16, 4: U32, 8: U64}
 

@@ -116,6 +116,25 @@ def rounded(x: Value, dtype: DType) -> Value:
     return current().apply("coarsen", x) if dtype is BF16 else x.to(dtype).to(F32)
 
 
+def decode(name: str, stored: Value, other: Operand) -> Value:
+    """An elementwise step from what a load gave to what that stands for.
+
+    A lowering takes the load and all such steps as one operand, which streams as a plain one does.
+    """
+    return current().apply(name, stored, other, decodes=True)
+
+
+def run_number(index: Value, run: int, steady: int) -> Value:
+    """`index // run`, for an index that counts along one axis.
+
+    It is promised to change only where the position along that axis is a multiple of `steady`.
+    """
+    if run == 1:
+        return index
+    name, by = ("shr", run.bit_length() - 1) if run.bit_count() == 1 else ("floordiv", run)
+    return current().apply(name, index, by, run=run, steady=steady)
+
+
 def keep(tile: Value) -> Value:
     """The same tile, copied into fast memory at this point."""
     return current().add("keep", [tile], [(tile.dtype, tile.axes)], {})[0]

@@ -31,6 +31,7 @@ FEW_ROWS = 16
 PAGE, SLOT, TOKEN, KV_TOKEN = "page", "slot", "token", "kv_token"
 INDIRECT = {PAGE: ("b", "k"), SLOT: ("k",), TOKEN: ("b", "q"), KV_TOKEN: ("b", "k")}
 GROUP = "group"  # which of the query heads that share one KV head
+SCALINGS = ("k_scales", "k_zeros", "v_scales", "v_zeros")
 
 Regime = Literal["one", "few", "many"]
 
@@ -50,6 +51,30 @@ class Operand(NamedTuple):
     def axes(self) -> tuple[str, ...]:
         names = (axis for dim in self.dims for name in dim for axis in INDIRECT.get(name, [name]))
         return tuple(dict.fromkeys(names))
+
+
+class Scaling(NamedTuple):
+    """The scales or the zeros of a quantised K or V.
+
+    One entry covers a run of elements along each of that operand's dimensions. A run of 0 is the
+    whole dimension, and None is a length that arrives at run time.
+    """
+
+    name: str
+    dtype: DType
+    runs: tuple[int | None, ...]
+    unit_dim: int | None = None
+
+    def run_name(self, dim: int) -> str:
+        return f"{self.name}_run{dim}"
+
+
+class Listing(NamedTuple):
+    """Each block of queries sees only the blocks of keys that a list names."""
+
+    queries: int
+    keys: int
+    apart: tuple[str, ...] = ()  # head axes that count as batch, since each head has its own lists
 
 
 class Roles(NamedTuple):
@@ -76,12 +101,13 @@ class Backward(NamedTuple):
 
     d_q, d_k and d_v have every batch axis, even one along which their operand is broadcast.
     d_mask has only the axes along which the mask varies. d_sinks has one term for each row.
+    A quantised K or V has no gradient.
     """
 
     d_out: Operand
     d_q: Operand
-    d_k: Operand
-    d_v: Operand
+    d_k: Operand | None = None
+    d_v: Operand | None = None
     d_mask: Operand | None = None
     d_sinks: Operand | None = None
 
@@ -114,6 +140,10 @@ class AttentionOp:
     drops_alike: tuple[str, ...] = ()  # the batch axes that dropout takes no notice of
     index_type: DType = I64  # of lengths, offsets, starts and page tables; I32 only if unchecked
     unordered: bool = False  # a card may sum d_q in any order, so its bits need not repeat
+    scalings: tuple[Scaling, ...] = ()
+    listing: Listing | None = None
+    # If given, it takes the place of `out` as the result, and holds the weights. V is not read.
+    weights: Operand | None = None
 
     def __post_init__(self) -> None:
         self._check_maps()
@@ -130,7 +160,14 @@ class AttentionOp:
 
     @lazy_property
     def roles(self) -> Roles:
-        return infer_roles(self.q.axes, self.k.axes, self.v.axes, self.out.axes, self.names)
+        apart = self.listing.apart if self.listing else ()
+        names = self.names._replace(batch=self.names.batch + apart)
+        return infer_roles(self.q.axes, self.k.axes, self.v.axes, self.out.axes, names)
+
+    @property
+    def rows_per_query(self) -> int:
+        """The heads of a group are rows of one tile, unless each has lists of its own."""
+        return self.static_sizes.get(GROUP, 1) if GROUP in self.roles.query else 1
 
     @lazy_property
     def static_sizes(self) -> Mapping[str, int]:
@@ -152,14 +189,25 @@ class AttentionOp:
         """The type of scores, of sums and of the lse."""
         return F64 if self.q.dtype is F64 else F32
 
+    def scaling(self, name: str) -> Scaling | None:
+        return next((x for x in self.scalings if x.name == name), None)
+
+    def is_quantised(self, name: str) -> bool:
+        return bool(self.scaling(f"{name}_scales"))
+
+    def value_type(self, name: str) -> DType:
+        """Of what an operand stands for. A quantised one need be no more exact than the result."""
+        name = "k" if name == "v" and self.weights else name
+        return self.operands["out" if self.is_quantised(name) else name].dtype
+
     @lazy_property
     def operands(self) -> Mapping[str, Operand]:
         """Inputs, then results."""
-        named = {"q": self.q, "k": self.k, "v": self.v, "mask": self.mask}
+        named = {"q": self.q, "k": self.k, "v": None if self.weights else self.v, "mask": self.mask}
         sums = self.running and self.running._replace(dtype=self.running_sum or self.running.dtype)
         if rows := self.running:
             named |= {"old_out": self.out._replace(unit_dim=None), "old_max": rows, "old_sum": sums}
-        named |= {"out": self.out, "max": self.running, "sum": sums}
+        named |= {"out": self.weights or self.out, "max": self.running, "sum": sums}
         if self.lse:
             dims = tuple(dim for dim in self.out.dims if not set(dim) & set(self.roles.value_dim))
             named["lse"] = Operand(self.sum_type, dims)

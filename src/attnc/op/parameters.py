@@ -17,7 +17,10 @@ from attnc.errors import InputError
 
 class Parameter(NamedTuple):
     name: str
-    kind: Literal["number", "factors", "flag", "window", "indices", "reals", "array", "mod", "word"]
+    kind: Literal[
+        "number", "factors", "flag", "window", "indices", "reals", "array", "mod", "word",
+        "chance", "seed", "lists", "sizes",
+    ]  # fmt: skip
     compiled: Literal["nothing", "presence", "value"]
     saved_as: str | None = None
     within: tuple[float, float] = (-math.inf, math.inf)  # for a number
@@ -47,6 +50,10 @@ PARAMETERS = (
     Parameter("schedule",   "word",    "value"),
     Parameter("target",     "word",    "value"),
     Parameter("out",        "array",   "nothing"),
+    Parameter("dropout",    "chance",  "presence", "dropout"),
+    Parameter("seed",       "seed",    "nothing",  "seed"),
+    Parameter("key_blocks", "lists",   "presence", "key_blocks"),
+    Parameter("block_size", "sizes",   "presence", "block_size"),
     Parameter("page_table", "indices", "presence", "page_table"),
     Parameter("q_starts",   "indices", "presence", "q_starts"),
     Parameter("kv_starts",  "indices", "presence", "kv_starts"),

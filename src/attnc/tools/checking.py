@@ -104,7 +104,7 @@ def _columns(call: Call) -> list[int]:
 
 def _weight_rounding(call: Call, target: Cpu | Gpu) -> float:
     """A matrix instruction takes the weights in a type of two bytes."""
-    dtype = common_type((call.op.operands[name].dtype for name in "qkv"), target.widens_fp8_to)
+    dtype = common_type(map(call.op.value_type, "qkv"), target.widens_fp8_to)
     return _ROUNDING[dtype.name] if target.matrices and dtype and dtype.size_bytes == 2 else 0
 
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attnc.algorithm.addressing import Entry, Problem, unravel
+from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.backward.retrace import Retracer
 from attnc.algorithm.backward.row_terms import RowTerms
 from attnc.algorithm.scores import Run
 from attnc.algorithm.sweep import Carried
 from attnc.ir import ops
 from attnc.ir.builder import Builder
-from attnc.ir.dtypes import BOOL
+from attnc.ir.dtypes import BOOL, I32
 from attnc.ir.intervals import truth
 from attnc.ir.nodes import Value
 from attnc.op.schedule import Tiling
@@ -30,6 +30,19 @@ class _Side(NamedTuple):
     others: tuple[str, ...]
     owned: bool
     size: int
+
+
+def _is_listed(entry: Entry, at: Coordinates) -> Value:
+    op, zero = entry.problem.op, ops.const(0)
+    assert op.listing is not None
+    row_block = at.get(op.names.query or "", zero) // op.listing.queries
+    key_block = at[op.names.key or ""] // op.listing.keys
+
+    def look(place: Value, found: Carried) -> Carried:
+        return [found[0] | entry.listed_block(row_block, place).eq(key_block).to(I32)]
+
+    nothing = ops.full(row_block.axes + key_block.axes, 0, I32)
+    return ops.loop(0, entry.problem.scalar("listed"), 1, [nothing], look)[0].ne(0)
 
 
 class MaskGradient:
@@ -88,10 +101,12 @@ class MaskGradient:
             )
             retracer = Retracer(entry, owned, self._tiling, self._terms)
             # Entries differ in length, but the tile that sums them has one extent.
-            inside = {**owned.at, **run.at}.get(op.names.key or "", ops.const(0)) < entry.keys
+            at = {**owned.at, **run.at}
+            inside = at.get(op.names.key or "", ops.const(0)) < entry.keys
 
             def grown() -> Carried:
-                d_scores = retracer.retrace(run, ops.const(True, BOOL), inside).d_scores
+                counts = inside & _is_listed(entry, at) if op.listing else inside
+                d_scores = retracer.retrace(run, ops.const(True, BOOL), counts).d_scores
                 return [total[0] + ops.reduce("add", d_scores, *(x.axis for x in summed.values()))]
 
             _, maybe = truth(retracer.visible(run) & inside, (owned.axis, run.axis), thorough=False)

@@ -23,10 +23,11 @@ from typing import NamedTuple
 
 from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
 from attnc.algorithm.backward.retrace import Retracer
-from attnc.algorithm.backward.row_terms import RowTerms, with_owned
+from attnc.algorithm.backward.row_terms import RowTerms
 from attnc.algorithm.backward.sums import Sums, reach
 from attnc.algorithm.scores import Run, Scorer, run_of
 from attnc.algorithm.sweep import Carried, on_grid
+from attnc.algorithm.tiles import with_owned
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import I32, INDEX, DType
@@ -127,7 +128,7 @@ class OneSweep:
         slot = strip.first_slot + ops.where(self._in_turn, hands_in.to(INDEX), part)
 
         def sweep(turn: Value) -> None:
-            with_owned(entry, "key", tiling, dealt(turn), functools.partial(self._own, strip, slot))
+            with_owned(entry, "key", tiling, dealt(turn), lambda _, x: self._own(strip, slot, x))
 
         def mark_unused(tile: Value) -> None:
             ops.store(self._used, [slot, tile], ops.const(0, I32))

@@ -19,11 +19,11 @@ from attnc.algorithm.backward.mask_gradient import MaskGradient
 from attnc.algorithm.backward.mending import Mending
 from attnc.algorithm.backward.one_sweep import OneSweep
 from attnc.algorithm.backward.retrace import Retracer, may_hide
-from attnc.algorithm.backward.row_terms import RowTerms, with_owned
+from attnc.algorithm.backward.row_terms import RowTerms
 from attnc.algorithm.backward.sums import RECIPES, Sums, reach
 from attnc.algorithm.backward.unordered_sums import UnorderedSums
 from attnc.algorithm.scores import Run
-from attnc.algorithm.tiles import Tiles
+from attnc.algorithm.tiles import Tiles, with_owned
 from attnc.ir.builder import Builder, building
 from attnc.ir.nodes import Program, Value
 from attnc.op.attention_op import AttentionOp
@@ -31,7 +31,9 @@ from attnc.op.schedule import Tiling
 
 
 def sweeps_once(op: AttentionOp, tiling: Tiling) -> bool:
-    return tiling.accumulates_d_q and _has_whole_columns(op, tiling)
+    """Not with listed blocks, whose rows would add to scattered places of d_q."""
+    is_usual = {"d_k", "d_v"} <= set(op.results) and not op.listing
+    return is_usual and tiling.accumulates_d_q and _has_whole_columns(op, tiling)
 
 
 def _has_whole_columns(op: AttentionOp, tiling: Tiling) -> bool:
@@ -45,7 +47,8 @@ def backward(op: AttentionOp, tiling: Tiling) -> Program:
             terms = RowTerms(builder, problem, tiling)
             of_keys = [("d_k", "d_v")] if _has_whole_columns(op, tiling) else [("d_k",), ("d_v",)]
             for names in [("d_q",), *of_keys]:
-                _add_sweep(builder, problem, tiling, terms, names)
+                if wanted := [name for name in names if name in op.results]:
+                    _add_sweep(builder, problem, tiling, terms, wanted)
         elif tiling.adds_atomically:
             terms = _add_unordered(builder, problem, tiling)
         else:
@@ -70,7 +73,7 @@ class _Items:
             index, piece = unravel(item, [self._pieces])
             entry, tile = self._tiles.in_turn(index, self._tiling.card)
             with_owned(
-                entry, self._owned, self._tiling, tile, lambda x: work(item, entry, x, piece)
+                entry, self._owned, self._tiling, tile, lambda own, x: work(item, own, x, piece)
             )
 
         self._builder.kernel(name, self.count, run)

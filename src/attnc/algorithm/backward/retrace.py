@@ -43,7 +43,8 @@ class Retracer(Scorer):
     ) -> None:
         """`own` takes the place of the terms that are stored for the owned rows."""
         super().__init__(entry, owned, tiling)
-        self._load_once("value_dim")
+        if not self._op.weights:
+            self._load_once("value_dim")
         self._row_terms = row_terms
         self._hides = may_hide(self._op)
         self._terms: dict[Axis, Terms] = {owned.axis: own} if own else {}
@@ -63,7 +64,7 @@ class Retracer(Scorer):
         terms = self._terms_of(self.owned if self.owns_rows else run)
         mean, v_scale = -terms.delta, self._problem.factor("v_scale")
         scaled = self.scaled(run)
-        surplus = ops.fma(self._dot_products("value_dim", run), v_scale, mean).named("surplus")
+        surplus = ops.fma(self._d_weights(run), v_scale, mean).named("surplus")
         scores = self.hidden(self.modified(scaled, run), run, mixed)
         weights = terms.weights(scores if inside is None else ops.where(inside, scores, -inf))
         at = {**self.owned.at, **run.at}
@@ -73,6 +74,12 @@ class Retracer(Scorer):
         if self._hides:  # a hidden key's K or V may hold NaN
             gradients = [ops.where(weights.eq(0), 0, x) for x in gradients]
         return Retraced(surviving, *(x.named("d_scores") for x in gradients))
+
+    def _d_weights(self, run: Run) -> Value:
+        if not self._op.weights:
+            return self._dot_products("value_dim", run)
+        given = self.entry.load("d_out", {**self.owned.at, **run.at}).to(self._op.sum_type)
+        return ops.broadcast(given, (self.owned.axis, run.axis))
 
     def factor(self, name: str, run: Run, dims: Run) -> Value:
         """One copy serves both products that read it. A row that sees no key may hold NaN."""

@@ -15,12 +15,12 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import NamedTuple
 
-from attnc.algorithm import softmax
 from attnc.algorithm.addressing import Coordinates, Entry, Problem, unravel
+from attnc.algorithm.finishing import with_sink
 from attnc.algorithm.scores import Run, Scorer, piece_of, run_of
 from attnc.algorithm.softmax import Softmax
-from attnc.algorithm.sweep import Carried, over_visible
-from attnc.algorithm.tiles import Tiles
+from attnc.algorithm.sweep import Carried, without_values
+from attnc.algorithm.tiles import Tiles, with_owned
 from attnc.ir import ops
 from attnc.ir.builder import Builder
 from attnc.ir.dtypes import BOOL
@@ -52,26 +52,9 @@ def row_number(entry: Entry, at: Coordinates) -> Value:
     first = entry.index * problem.count(roles.query)
     if TOKEN in problem.op.indirect:
         token, _ = entry.indices("lse", dict.fromkeys(roles.query, ops.const(0)))
-        first = (entry.at["h"] * problem.size(TOKEN) + token) * entry.rows_per_query
+        head = problem.flat([axis for axis in roles.batch if axis != "b"], entry.at)
+        first = (head * problem.size(TOKEN) + token) * entry.rows_per_query
     return first + problem.flat(roles.query, at)
-
-
-def with_owned(
-    entry: Entry, name: str, tiling: Tiling, tile: Value, body: Callable[[Run], None]
-) -> None:
-    """Run `body` on this tile of the entry's rows or keys, if it has so many."""
-    problem, roles = entry.problem, entry.problem.op.roles
-    axes, length = roles.query, entry.rows
-    if name == "key":
-        axes, length = roles.key, entry.keys * problem.per_position(roles.key, problem.op.names.key)
-    start = tile * tiling.query_tile
-    count = ops.minimum(length - start, tiling.query_tile)
-
-    def run() -> None:
-        axis = ops.span(name, tiling.query_tile, count, across_lanes=True)
-        body(run_of(entry, axes, axis, start))
-
-    ops.when(count > 0, run)
 
 
 class RowTerms:
@@ -93,7 +76,7 @@ class RowTerms:
 
         def run(item: Value) -> None:
             entry, tile = tiles.locate(*unravel(item, [tiles.per_line]))
-            with_owned(entry, "row", tiling, tile, lambda rows: self._prepare(entry, rows))
+            with_owned(entry, "row", tiling, tile, self._prepare)
 
         builder.kernel("prepare", tiles.count, run)
 
@@ -161,6 +144,8 @@ class RowTerms:
 
     def products_with_out(self, entry: Entry, rows: Run) -> Value:
         op, step = self._op, min(self._tiling.head_tile, max(self._op.value_dim, 1))
+        if op.weights:
+            return self._products_with_weights(entry, rows)
 
         def add(start: Value, total: Carried) -> Carried:
             columns = piece_of(entry, "value_dim", step, start)
@@ -175,20 +160,17 @@ class RowTerms:
 
         return ops.loop(0, op.value_dim, step, [ops.full((rows.axis,), 0, op.sum_type)], add)[0]
 
+    def _products_with_weights(self, entry: Entry, rows: Run) -> Value:
+        op, step = self._op, self._tiling.key_tile
+
+        def add(start: Value, total: Carried) -> Carried:
+            axis = ops.span("key", step, ops.minimum(entry.key_count - start, step))
+            at = {**rows.at, **run_of(entry, op.roles.key, axis, start).at}
+            d_out, out = (entry.load(name, at).to(op.sum_type) for name in ("d_out", "out"))
+            return [total[0] + ops.reduce("add", ops.where(out.eq(0), 0, d_out * out), axis)]
+
+        return ops.loop(0, entry.key_count, step, [ops.full((rows.axis,), 0, op.sum_type)], add)[0]
+
     def _recount(self, entry: Entry, rows: Run) -> Softmax:
         """The softmax state of `rows`, with no values in it."""
-        dtype, scorer = self._op.sum_type, Scorer(entry, rows, self._tiling)
-        nothing = ops.const(0, dtype)
-
-        def absorb(carried: Carried, keys: Run, mixed: Value) -> Carried:
-            scores = scorer.visible_scores(scorer.scores(keys), keys, mixed)
-            state = Softmax(carried[0], carried[1], nothing)
-            return softmax.absorb(state, scores, lambda weights, onto: nothing)[:2]
-
-        initial = [ops.full((rows.axis,), number, dtype) for number in (-inf, 0)]
-        keys = entry.key_range(rows.start, ops.extent_of(rows.axis))
-        peak, total = over_visible(scorer, *keys, initial, absorb)
-        state = Softmax(peak, total, nothing)
-        if "d_sinks" in self._op.results:
-            return softmax.merge(state, softmax.single(self._sink(entry, rows), nothing))
-        return state
+        return with_sink(entry, rows.at, without_values(Scorer(entry, rows, self._tiling)))

@@ -65,10 +65,10 @@ def reach(entry: Entry, owned: Run) -> tuple[Value, Value]:
     if owned.axis.name == "row":
         return entry.key_range(owned.start, count)
     if not op.band:
-        return ops.const(0), entry.rows
+        return entry.counted(ops.const(0), entry.rows)
     per_position = problem.per_position(op.roles.key, op.names.key)
     first = owned.start // per_position - entry.offset
     last = (owned.start + count - 1) // per_position - entry.offset
     stop = ops.clamp(last + problem.scalar("left") + 1, 0, entry.queries)
     start = ops.clamp(first - problem.scalar("right"), 0, stop)
-    return start * entry.rows_per_query, stop * entry.rows_per_query
+    return entry.counted(start * entry.rows_per_query, stop * entry.rows_per_query)

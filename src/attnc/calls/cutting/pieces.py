@@ -65,11 +65,20 @@ class Piece:
                     span, inner = spans[axes[0]], whole.count(axes[1:])
                     part = range(span.start * inner, span.stop * inner)
                     tensors[name] = _sliced(tensors[name], dim, part)
+        for scaling in op.scalings:
+            for dim, axes in enumerate(op.operands[scaling.name[0]].dims):
+                if axes and axes[0] in spans and scaling.runs[dim] == 1:
+                    tensors[scaling.name] = _sliced(tensors[scaling.name], dim, spans[axes[0]])
+        if op.listing:
+            own = self._flat(tuple(axis for axis in op.names.head if axis in op.roles.batch))
+            for name in {"key_blocks", "sorted_blocks", "listing_rows"}.intersection(tensors):
+                tensors[name] = _sliced(_sliced(tensors[name], 0, entries), 1, own)
         if op.names.query in self.ranges:
             tensors["q_offsets"] = view_of("q_offsets", self._offsets(tensors, len(entries)))
             scalars["from_end"] = False
         if self.gathers:
             tensors |= _gathered(op, tensors, whole.sizes[SLOT], shapes_only)
+            scalars |= {scaling.run_name(0): 1 for scaling in op.scalings}
         scalars |= {f"origin_of_{name}": span.start for name, span in origins.items()}
         scalars |= {f"origin_along_{axis}": self._range(axis).start for axis in whole.sizes}
         others = op.names.query, *op.drops_alike
@@ -111,6 +120,13 @@ class Piece:
         is_inner = any(axis in dim[1:] for x in op.operands.values() for dim in x.dims)
         if axis == GROUP or is_ragged or is_inner or len(self._range(axis)) < 2:
             return False
+        if op.listing and (axis == op.names.query or (TOKEN in op.indirect and axis == "b")):
+            return False
+        for name, _, runs, _ in op.scalings:  # a cut must not fall inside a run
+            dims = zip(op.operands[name[0]].dims, runs, strict=True)
+            uneven = tuple(dim for dim, run in dims if run not in (0, 1) and dim != (PAGE,))
+            if axis in op.k._replace(dims=uneven).axes:
+                return False
         return all(self._varies(name, axis) for name in op.results)  # or they would need adding
 
     def _varies(self, name: str, axis: str) -> bool:
@@ -151,14 +167,18 @@ def _gathered(
     in_use = np.arange(table.shape[1]) * page_size < lengths[:, None]
     pages = np.unique(table[in_use])
     gathered = {"page_table": view_of("page_table", np.searchsorted(pages, table) * in_use)}
-    for name in ("k", "v"):
-        dim = op.operands[name].dims.index((PAGE,))
+    for name in ("k", "v", *(scaling.name for scaling in op.scalings)):
+        dim = op.operands[name[0]].dims.index((PAGE,))
+        run = tensors[name[0]].shape[dim] // max(tensors[name].shape[dim], 1) or 1
         gathered[name] = view = _sliced(tensors[name], dim, range(len(pages)))
         if not shapes_only:
-            copy = np.empty_like(view.numpy())  # its dimensions lie in the same order
-            copy[...] = tensors[name].numpy()[(slice(None),) * dim + (pages,)]
+            order = np.argsort([-abs(x) for x in view.strides_bytes], kind="stable")
+            taken = tensors[name].numpy()[(slice(None),) * dim + (pages // run,)]
+            copy = taken.transpose(order).copy().transpose(np.argsort(order))  # in the same order
             strides = [x if y else 0 for x, y in zip(copy.strides, view.strides_bytes, strict=True)]
-            gathered[name] = view_of(name, copy)._replace(strides_bytes=tuple(strides))
+            gathered[name] = view._replace(
+                address=copy.ctypes.data, strides_bytes=tuple(strides), owner=copy
+            )
     return gathered
 
 

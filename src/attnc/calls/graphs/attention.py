@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from attnc.calls.bind import NO_VALUES
+from attnc.calls.dropout import Dropout, drops
 from attnc.calls.gradients import by_rows, check_differentiable, run_backward, run_forward
 from attnc.calls.graphs import folding
 from attnc.calls.graphs.keeping import kept_seed
@@ -15,6 +18,7 @@ from attnc.calls.graphs.results import empty_gradients, empty_results
 from attnc.calls.graphs.stored import SCHEMA, Stored, as_tensor, read, seed_in
 from attnc.calls.mods.tracing import traced_with
 from attnc.calls.options import checked_schedule, flag
+from attnc.calls.quantized import Quantized
 from attnc.errors import InputError, UnsupportedError
 from attnc.op.parameters import Options
 from attnc.runtime.arrays.library import differentiating
@@ -25,8 +29,8 @@ from attnc.runtime.binder import bound
 
 def attend(q: Tensor, k: Any, v: Any, options: Options) -> Any:
     """`attention` and its kin, while torch traces or transforms them."""
-    k, v = as_tensor("k", k), as_tensor("v", v)
-    stored = stored_call(q, options)
+    q = as_tensor("q", q)
+    k, v, stored = stored_call(q, k, v, options)
     if differentiating(q, k, v, options.mask, options.sinks):
         check_differentiable(
             LIBRARY, options, q=q, k=k, v=v, mask=options.mask, sinks=options.sinks
@@ -34,7 +38,10 @@ def attend(q: Tensor, k: Any, v: Any, options: Options) -> Any:
     return delivered(forward(q, k, v, *stored.arguments()), options)
 
 
-def stored_call(q: Tensor, options: Options, *, gives_numbers: bool = False) -> Stored:
+def stored_call(
+    q: Tensor, k: Any, v: Any, options: Options, *, gives_numbers: bool = False
+) -> tuple[Tensor, Tensor, Stored]:
+    """The operator's K and V, and all else."""
     with unread(gives_numbers=gives_numbers):
         mods = traced_with(options, element_type("q", q.dtype), LIBRARY, (q.numel() == 0) is True)
     given = options._replace(score_mod=None, mask_mod=None, out=None, return_lse=False)
@@ -43,7 +50,28 @@ def stored_call(q: Tensor, options: Options, *, gives_numbers: bool = False) -> 
         for part in value if isinstance(value, list | tuple) else [value]:
             if isinstance(part, Tensor):
                 refuse_derivatives(name, part)
-    return Stored(given, mods.formulas, mods.numbers, [x.owner for x in mods.tables])
+    dropout = None
+    if isinstance(given.dropout, torch.SymFloat) or drops(given.dropout):
+        dropout = Dropout(
+            given.dropout, LIBRARY.drawn_seed(q) if given.seed is None else given.seed
+        )
+    caches = {name: x for name, x in (("k", k), ("v", v)) if isinstance(x, Quantized)}
+    for name, cache in caches.items():
+        for part in (cache.values, cache.scale, cache.zero):
+            if isinstance(part, Tensor):
+                refuse_derivatives(f"A part of the Quantized {name}", part)
+    stored = Stored(
+        given._replace(dropout=None, seed=None),
+        mods.formulas,
+        mods.numbers,
+        [x.owner for x in mods.tables],
+        dropout,
+        scalings={name: (x.scale, x.zero, x.bits) for name, x in caches.items()},
+        weighs=isinstance(v, NO_VALUES.__class__),
+    )
+    k = as_tensor("k", k.values if "k" in caches else k)
+    v = q.new_empty(0) if stored.weighs else as_tensor("v", v.values if "v" in caches else v)
+    return k, v, stored
 
 
 def delivered(results: Sequence[Tensor], options: Options) -> Any:
@@ -85,13 +113,15 @@ def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 @bound
 def _run_forward(text: str, count: int, q: Any, k: Any, v: Any, *others: Any) -> Any:
-    return run_forward(q, k, v, read_flat(text, count, *others).request(q))
+    stored = read_flat(text, count, *others)
+    return run_forward(q, *stored.operands(k, v), stored.request(q))
 
 
 @bound
 def _run_backward(known: Any, of_mask: bool, text: str, count: int, *inputs: Any) -> Any:
     (q, k, v), stored = inputs[:3], read_flat(text, count, *inputs[3:])
     stored = stored._replace(options=stored.options._replace(schedule=None))  # the forward pass's
+    k, v = stored.operands(k, v)
     return run_backward(q, k, v, stored.request(q), known, of_mask, stored.partial)
 
 
@@ -131,6 +161,7 @@ def _with_kept_seed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     of_mask, q, k, v, mask, sinks = arguments[4:10]
+    k, v = (x if isinstance(x, Tensor) else None for x in read(*arguments[8:]).operands(k, v))
     return empty_gradients(q, k, v, mask if of_mask else None, sinks)
 
 
@@ -147,7 +178,7 @@ def _mapped_backward(info: Any, dims: Any, *arguments: Any) -> Any:
 forward = define(
     f"call({SCHEMA}) -> (Tensor, Tensor)",
     _forward_kernel,
-    lambda q, k, v, *others: empty_results(q, k, v, read(*others).options),
+    lambda q, k, v, *others: empty_results(q, k, v, read(*others)),
     batched=_mapped_forward,
     differentiated=_differentiated,
     always=_with_kept_seed,

@@ -29,8 +29,10 @@ from torch._dynamo.variables import VariableTracker
 from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from attnc.calls.bind import NO_VALUES
 from attnc.calls.graphs.substitutes import ABSENT, MATH, Globals, Substitute
 from attnc.calls.mods.tracing import table
+from attnc.calls.quantized import Quantized, unchecked
 from attnc.errors import UnsupportedError
 from attnc.op.schedule import Schedule
 from attnc.runtime.arrays.tracers import standing_for_numpy
@@ -201,6 +203,12 @@ class _Reader:
             return self._applied(lambda a, b, c: functools.partial(a, *b, **c), *parts)
         if kind is _TABLE:
             return self._applied(table, self._attribute(variable, "array"))
+        if kind is Quantized:
+            names = "values", "scale", "zero", "bits"
+            parts = (self._attribute(variable, x) for x in names)
+            return self._applied(lambda a, b, c, bits: unchecked(a, b, c, _fixed(bits)), *parts)
+        if kind is type(NO_VALUES):
+            return _constant(NO_VALUES)
         if kind is Schedule:
             parts = (self._attribute(variable, x) for x in Schedule.__dataclass_fields__)
             return self._applied(lambda *x: Schedule(*map(_fixed, x)), *parts)

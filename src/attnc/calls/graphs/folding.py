@@ -94,8 +94,10 @@ def _of_sinks(fold: _Fold, sinks: Any, out: Any, lse: Any, d_out: Any, d_lse: An
 
 def _folds(call: Stored) -> bool:
     """A launch has one scale and one window, so samples that differ in those run in turn."""
+    if call.scalings or call.weighs:
+        return False
     options = call.options._asdict()
-    for name in named("array", "indices", "reals"):
+    for name in named("array", "indices", "reals", "lists"):
         options[name] = None if isinstance(options[name], _Each) else options[name]
     return not _varies([*options.values(), *call.numbers.values()])
 
@@ -180,6 +182,8 @@ class _Fold:
             options.layout, are_apart = Stacked(old.layout, old.depth + 1), True
         if options.mask is not None:
             options.mask = self.spread(options.mask, ranks["mask"], is_needed=of_mask)
+        if isinstance(options.key_blocks, _Each):
+            options.key_blocks = self.spread(options.key_blocks, len(batch) + 3)
         for name in _PER_ENTRY:
             if isinstance(value := getattr(options, name), _Each):
                 values = self.spread(value, len(batch))
@@ -198,6 +202,11 @@ class _Fold:
         else:
             entries = self.spread(options.q_starts, 1).shape[1] - 1
             options.q_starts = self._starts(options.q_starts, q.shape[0])
+        if options.key_blocks is not None and options.q_starts is not None:
+            options.key_blocks = self.spread(options.key_blocks).flatten(0, 1)
+        elif options.key_blocks is not None:
+            lists = self.spread(options.key_blocks, 4)
+            options.key_blocks = lists.expand(-1, entries, -1, -1, -1).flatten(0, 1)
         if is_paged:
             table, pages = self.spread(options.page_table, 2), k.shape[0]
             if is_joined:

@@ -10,11 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from attnc.calls.graphs.operators import define, is_transformed
-
-
-def drawn_seed(device: torch.device) -> Tensor:
-    """On a card the draw is a kernel, which a CUDA graph runs again at each replay."""
-    return torch.randint(2**63 - 1, (), device=device)
+from attnc.runtime.arrays.torch_tensors import LIBRARY
 
 
 def copied(x: Tensor) -> Tensor:
@@ -97,7 +93,7 @@ _copy = define(
 # Its argument keeps a compiler from taking two draws for one.
 _draw = define(
     "draw(Tensor other) -> Tensor",
-    lambda other: drawn_seed(other.device),
+    LIBRARY.drawn_seed,
     lambda other: other.new_empty(()),
     tags=(torch.Tag.nondeterministic_seeded,),
 )

@@ -15,7 +15,7 @@ from attnc.calls.graphs import capture
 from attnc.calls.graphs.attention import delivered, read_flat, stored_call
 from attnc.calls.graphs.operators import define, is_transformed
 from attnc.calls.graphs.results import empty_results
-from attnc.calls.graphs.stored import SCHEMA, as_tensor, narrowed, read
+from attnc.calls.graphs.stored import SCHEMA, narrowed, read
 from attnc.calls.kernel import KERNELS
 from attnc.calls.mods.tracing import Formulas
 from attnc.errors import UnsupportedError
@@ -43,12 +43,11 @@ def _call(q: Any, name: str, described: Options, arguments: Any, given: dict[str
     if description.wiring or description.needs_out:
         raise UnsupportedError("The kernel is from MLIR, or its `out` is transposed.")
     q, k, v, options = description.named(arguments, given, described)
-    k, v = as_tensor("k", k), as_tensor("v", v)
     for label, x in {"q": q, "k": k, "v": v, "mask": options.mask, "sinks": options.sinks}.items():
         if isinstance(x, Tensor):
             refuse_derivatives(label, x)
     op, run_time = description.op, options._replace(schedule=None, target=None)
-    stored = stored_call(q, run_time, gives_numbers=True)
+    k, v, stored = stored_call(q, k, v, run_time, gives_numbers=True)
     mods = (stored.formulas.score_mod, op.score_mod), (stored.formulas.mask_mod, op.mask_mod)
     if stored.formulas != Formulas() and any(_shape(a) != _shape(b) for a, b in mods):
         raise UnsupportedError("The mods no longer have the structure that was compiled.")
@@ -69,16 +68,18 @@ def _kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 @bound
 def _run(name: str, text: str, count: int, q: Any, k: Any, v: Any, *others: Any) -> Any:
-    request = read_flat(text, count, *others).request(q)
+    stored = read_flat(text, count, *others)
+    (k, v), request = stored.operands(k, v), stored.request(q)
+    chance, seed, _ = request.dropout or (None, None, ())
+    options = request.options._replace(dropout=chance, seed=seed)
     mods = None if request.mods.formulas == Formulas() else request.mods
     kernel = KERNELS[name]
-    return kernel._on_inputs(kernel._description.given(q, k, v, request.options, mods))
+    return kernel._on_inputs(kernel._description.given(q, k, v, options, mods))
 
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    options = read(*others[:-1]).options
-    out, lse = empty_results(q, k, v, options)
-    return out, lse if options.return_lse else out.new_empty(0)
+    out, lse = empty_results(q, k, v, stored := read(*others[:-1]))
+    return out, lse if stored.options.return_lse else out.new_empty(0)
 
 
 _operator = define(f"kernel({SCHEMA}, str name) -> (Tensor, Tensor)", _kernel, _shapes)

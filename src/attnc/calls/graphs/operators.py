@@ -80,6 +80,15 @@ def define(
     return operator
 
 
+def define_in_place(schema: str, kernel: Function) -> Any:
+    """An operator that only changes its arguments, and has no derivative."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.attnc, name).default
+    torch.library.register_fake(operator, lambda *arguments: None, lib=_library)
+    return operator
+
+
 def node(passes: Passes, *inputs: Any) -> Any:
     """For `differentiated`. Under torch.func it is a node at the present level alone."""
     if not is_transformed():

@@ -5,11 +5,13 @@ A comparison of symbols would tie a graph to its example, so sizes are checked w
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from attnc.calls.layouts import axes_for
+from attnc.calls.graphs.stored import Stored
+from attnc.calls.layouts import axes_for, shape_of_values, weight_axes
 from attnc.errors import InputError
 from attnc.op.attention_op import Names, infer_roles
 from attnc.op.parameters import Options
@@ -40,14 +42,19 @@ def results_of(q: Any, k: Any, v: Any, options: Options) -> Results:
     of_q, of_k, of_v, of_out = (tuple(axes[name]) for name in ("q", "k", "v", "out"))
     roles = infer_roles(of_q, of_k, of_v, of_out, names)
     lse = [axis for axis in axes["out"] if axis not in roles.value_dim]
-    return Results(axes | {"lse": lse}, names, sizes)
+    keys = {axis: held[1][axis] for axis in roles.key if axis in held[1]}
+    more = {"lse": lse, "weights": weight_axes(roles, axes["out"])}
+    return Results(axes | more, names, sizes | keys)
 
 
-def empty_results(q: Any, k: Any, v: Any, options: Options) -> tuple[Any, Any]:
-    results = results_of(q, k, v, options)
+def empty_results(q: Any, k: Any, v: Any, call: Stored) -> tuple[Any, Any]:
+    k, v = call.operands(k, v)
+    if call.weighs:
+        v = SimpleNamespace(shape=shape_of_values(q.shape, k.shape, call.options))
+    results = results_of(q, k, v, call.options)
     dtype = torch.float32 if q.dtype.itemsize == 1 else q.dtype
     sum_type = torch.promote_types(dtype, torch.float32)
-    out = q.new_empty(results.shape("out"), dtype=dtype)
+    out = q.new_empty(results.shape("weights" if call.weighs else "out"), dtype=dtype)
     return out, q.new_empty(results.shape("lse"), dtype=sum_type)
 
 

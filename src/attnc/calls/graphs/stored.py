@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnc.calls.bind import NO_VALUES
 from attnc.calls.dropout import Dropout
 from attnc.calls.gradients import Request
 from attnc.calls.layouts import Stacked
 from attnc.calls.mods.tracing import Formulas, Mods
+from attnc.calls.quantized import unchecked
 from attnc.errors import InputError, UnsupportedError
 from attnc.op.formula import SMALL, Formula, Term
 from attnc.op.parameters import Options, options_from
@@ -43,6 +45,16 @@ class Stored(NamedTuple):
     tables: Sequence[Any] = ()
     dropout: Dropout | None = None
     partial: bool = False  # the backward pass is given an lse of more than these keys
+    scalings: Mapping[str, Sequence[Any]] = {}  # the scale, zero and bits of a quantised K or V
+    weighs: bool = False  # the result is the weights, and the operator's V is empty
+
+    def operands(self, k: Any, v: Any) -> tuple[Any, Any]:
+        """K and V as the call was given them."""
+        k, v = (
+            unchecked(x, *self.scalings[name]) if name in self.scalings else x
+            for name, x in (("k", k), ("v", v))
+        )
+        return k, NO_VALUES if self.weighs else v
 
     def arguments(self) -> tuple[Any, ...]:
         """Those of `SCHEMA` after Q, K and V."""
@@ -63,6 +75,8 @@ class Stored(NamedTuple):
             "tables": [writer.written("a table", x) for x in self.tables],
             "dropout": self.dropout and writer.written("dropout", self.dropout),
             "partial": self.partial,
+            "scalings": {name: writer.written("a table", x) for name, x in self.scalings.items()},
+            "weighs": self.weighs,
         }
         text = json.dumps({name: x for name, x in call.items() if x}, separators=(",", ":"))
         return mask, sinks, writer.arrays, writer.integers, text
@@ -109,12 +123,16 @@ def read(
         value(call.get("tables", [])),
         Dropout(*value(call["dropout"])) if "dropout" in call else None,
         call.get("partial", False),
+        {name: value(x) for name, x in call.get("scalings", {}).items()},
+        call.get("weighs", False),
     )
 
 
 def seed_in(arrays: Sequence[Tensor], text: str) -> Tensor | None:
-    dropout = _parsed(text)[0].get("dropout")
-    return arrays[dropout[1]["array"]] if dropout else None
+    match _parsed(text)[0].get("dropout"):
+        case [_, {"array": position}, *_]:
+            return arrays[position]
+    return None
 
 
 def as_tensor(name: str, array: Any) -> Tensor:
@@ -171,7 +189,7 @@ class _Writer:
             return {"schedule": schedule_to_json(value)}
         if isinstance(value, Stacked):
             return {"stacked": [value.layout, value.depth]}
-        if isinstance(value, np.ndarray | np.generic) and name != "a table":
+        if isinstance(value, np.ndarray | np.generic) and name not in ("a table", "key_blocks"):
             return self.written(name, value.tolist())
         self.arrays.append(as_tensor(name, value))
         return {"array": len(self.arrays) - 1}

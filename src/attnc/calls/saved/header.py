@@ -14,6 +14,7 @@ from attnc.backends.targets.cpu_units import needs_tiles
 from attnc.calls.call import Call
 from attnc.calls.description import Description
 from attnc.compiler.compile import Compiled
+from attnc.ir.dtypes import U4X2
 from attnc.runtime import tile_registers
 
 _LONGEST_NAME = 60
@@ -177,6 +178,8 @@ def _fields(call: Call, signature: abi.Signature) -> Iterator[str]:
                 remark = f" /* dimension {operand.unit_dim} must be contiguous */"
         elif name in _OPTIONAL:
             about = f"{_OPTIONAL[name]}; or null"
+        elif name == "key_blocks":
+            about = "int32[batch, heads, row blocks, listed]; a list rises, then has INT32_MAX"
         else:
             about = f"{call.tensors[name].dtype}, of rank {rank}"
         yield f"{_pointer(call, name)}{name}; /* {about} */"
@@ -196,8 +199,15 @@ def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) ->
         if name not in given:
             continue
         yield f"call.{name} = {name}"
-        if operand := call.op.operands.get(name):
-            sizes = [[value(f"size_{axis}") for axis in dim] for dim in operand.dims]
+        operand, scaling = call.op.operands.get(name), call.op.scaling(name)
+        if operand or scaling:
+            dims = call.op.operands[name[0] if scaling else name].dims
+            sizes = [[value(f"size_{axis}") for axis in dim] for dim in dims]
+            runs = scaling.runs if scaling else (1,) * rank
+            runs = (*runs[:-1], 2) if operand and operand.dtype is U4X2 else runs
+            sizes = [_entries(*pair) for pair in zip(sizes, runs, strict=True)]
+        elif name == "key_blocks":
+            sizes = [[], *([str(size)] for size in call.tensors[name].shape[1:])]
         elif name == "page_table":
             sizes = [[], ["max_pages"]]
         else:
@@ -205,12 +215,20 @@ def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) ->
         stride = [str((operand or call.tensors[name]).dtype.size_bytes)]
         unit_dim = operand.unit_dim if operand else None
         for dim in sorted(range(rank), key=lambda dim: (dim == unit_dim, dim), reverse=True):
-            yield f"call.{name}_strides[{dim}] = (int64_t){' * '.join(stride)}"
+            is_shared = name == "key_blocks" and call.tensors[name].shape[dim] == 1
+            yield f"call.{name}_strides[{dim}] = (int64_t){0 if is_shared else ' * '.join(stride)}"
             stride += sizes[dim]
     for name, _ in signature.scalars:
         yield f"call.{name} = {value(name)}"
     # The slowest axis of an array may be in no stride.
     yield from (f"(void){x}" for x in given if x.startswith("size_") and x not in signature.words)
+
+
+def _entries(factors: list[str], run: int | None) -> list[str]:
+    """The factors of a size, of an array with one entry for each `run` elements."""
+    if run in (None, 1):
+        return factors
+    return [f"({' * '.join(factors)} / {run})"] if run else []
 
 
 def _literal(number: float) -> str:

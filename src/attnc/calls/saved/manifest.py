@@ -21,7 +21,7 @@ from attnc.calls.saved.code import code_fields, read_code
 from attnc.calls.wrapper_graph import Argument, Node, Wiring, in_order
 from attnc.compiler.compile import Compiled
 from attnc.ir.dtypes import BY_NAME, Array
-from attnc.op.attention_op import AttentionOp, Names, Operand
+from attnc.op.attention_op import AttentionOp, Listing, Names, Operand, Scaling
 from attnc.op.formula import Formula, Term
 from attnc.op.parameters import PARAMETERS, SWITCHES, Options
 from attnc.op.schedule import Advice, schedule_from_json, schedule_to_json
@@ -126,10 +126,21 @@ def _op(op: AttentionOp) -> Json:
         **({"unchecked": True} if op.unchecked else {}),
         **({"running_sum": op.running_sum.name} if op.running_sum else {}),
         **({"natural_max": True} if op.natural_max else {}),
+        **({"dropout": True, "loads_seed": op.loads_seed} if op.dropout else {}),
+        **({"scalings": [_scaling(x) for x in op.scalings]} if op.scalings else {}),
+        **({"listing": _listing(op.listing)} if op.listing else {}),
         "score_mod": _terms(op.score_mod or ()),
         "mask_mod": _terms(op.mask_mod or ()),
         "tables": [{"type": dtype.name, "rank": rank} for dtype, rank in op.tables],
     }
+
+
+def _scaling(x: Scaling) -> Json:
+    return {"name": x.name, "type": x.dtype.name, "runs": x.runs, "unit_dim": x.unit_dim}
+
+
+def _listing(listing: Listing) -> Json:
+    return {"queries": listing.queries, "keys": listing.keys, "apart": listing.apart}
 
 
 def _terms(formula: Formula) -> Json:
@@ -187,6 +198,7 @@ def _read_op(saved: Json) -> AttentionOp:
         name: Operand(BY_NAME[x["type"]], _restored(x["dims"]), x["unit_dim"])
         for name, x in saved["operands"].items()
     }
+    listing = saved.get("listing")
     return AttentionOp(
         q=operands["q"],
         k=operands["k"],
@@ -204,6 +216,13 @@ def _read_op(saved: Json) -> AttentionOp:
         switches=tuple(name for name in SWITCHES.values() if saved.get(name)),
         regime=saved["regime"],
         unchecked=saved.get("unchecked", False),
+        dropout=saved.get("dropout", False),
+        loads_seed=saved.get("loads_seed", False),
+        scalings=tuple(
+            Scaling(x["name"], BY_NAME[x["type"]], tuple(x["runs"]), x["unit_dim"])
+            for x in saved.get("scalings", ())
+        ),
+        listing=listing and Listing(listing["queries"], listing["keys"], tuple(listing["apart"])),
         score_mod=_read_terms(saved["score_mod"]) or None,
         mask_mod=_read_terms(saved["mask_mod"]) or None,
         tables=tuple((BY_NAME[each["type"]], each["rank"]) for each in saved["tables"]),

@@ -18,8 +18,8 @@ from torch.autograd import forward_ad
 from attnc.calls import api
 from attnc.calls.dropout import Dropout
 from attnc.calls.gradients import Request, by_rows, run_backward, run_forward
-from attnc.calls.graphs import attention, folding, merge  # noqa: F401  (they define operators)
-from attnc.calls.graphs.keeping import copied, drawn_seed, kept_seed
+from attnc.calls.graphs import appending, attention, folding, merge  # noqa: F401  (operators)
+from attnc.calls.graphs.keeping import copied, kept_seed
 from attnc.calls.graphs.operators import define, last_node, node
 from attnc.calls.graphs.results import empty_gradients, empty_results
 from attnc.calls.graphs.stored import Stored
@@ -29,7 +29,7 @@ from attnc.frontends.torch.counting import Blocks, count_served
 from attnc.frontends.torch.tensors import is_unfused_in_torch
 from attnc.op.parameters import Options, options_from
 from attnc.runtime.arrays.library import differentiating
-from attnc.runtime.arrays.torch_tensors import unwrapped
+from attnc.runtime.arrays.torch_tensors import LIBRARY, unwrapped
 from attnc.runtime.arrays.tracers import ends_the_graph
 from attnc.runtime.binder import bound, effect, live
 
@@ -124,7 +124,7 @@ def attend(
 @effect
 def _in_graph(tensors: tuple[Any, ...], settings: Settings) -> Any:
     # Drawn out here, so that the operator itself is a pure function.
-    seed = drawn_seed(tensors[0].device) if settings.dropout else None
+    seed = LIBRARY.drawn_seed(tensors[0]) if settings.dropout else None
     plain = float(settings.dropout), *settings[1:]
     if _watched(tensors):
         return _forward(*tensors, seed, *plain)

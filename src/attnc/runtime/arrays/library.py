@@ -88,8 +88,18 @@ class Library(Protocol):
     def stacked(self, arrays: Sequence[Any]) -> Any:
         """Along a new first axis."""
 
+    def sorted(self, array: Any) -> Any:
+        """A dense copy, in order along the last axis."""
+
+    def order(self, array: Any) -> Any:
+        """The places along the last axis that would sort it. Equal elements keep their order."""
+
     def snapshot(self, name: str, array: Any) -> Any:
         """What it holds now, whatever happens to it later."""
+
+    def drawn_seed(self, like: Any) -> Any:
+        """From the library's own generator, if it has one. It lies where `like` does."""
+        return None
 
     def wants_gradient(self, array: Any) -> bool:
         return False

@@ -46,6 +46,12 @@ class NumPy(Library):
     def stacked(self, arrays: Sequence[Any]) -> Any:
         return np.stack(arrays)
 
+    def sorted(self, array: Any) -> Any:
+        return np.sort(np.ascontiguousarray(array))
+
+    def order(self, array: Any) -> Any:
+        return np.argsort(array, kind="stable")
+
     def snapshot(self, name: str, array: Any) -> Any:
         return array.copy()
 

@@ -147,8 +147,18 @@ class Torch(Library):
     def stacked(self, arrays: Sequence[Any]) -> Any:
         return torch.stack(arrays)
 
+    def sorted(self, array: Any) -> Any:
+        return array.sort().values.contiguous()
+
+    def order(self, array: Any) -> Any:
+        return array.argsort(stable=True)
+
     def snapshot(self, name: str, array: Any) -> Any:
         return self.view(name, array).owner.clone()
+
+    def drawn_seed(self, like: Any) -> Any:
+        """On a card the draw is a kernel, which a CUDA graph runs again at each replay."""
+        return torch.randint(2**63 - 1, (), device=like.device)
 
     def wants_gradient(self, array: Any) -> bool:
         return bool(array.requires_grad and live(torch.is_grad_enabled)())

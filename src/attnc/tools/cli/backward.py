@@ -25,7 +25,7 @@ def backward_of(job: Job) -> Job:
         notes.append("A gradient of the mask would take one more kernel.")
     if described.advice:
         notes.append("The file's schedule is the forward pass's, so it is not used.")
-    if (entries := entries_at_once(call, k, v)) is not None:
+    if (entries := entries_at_once(call, {"k": k, "v": v})) is not None:
         notes.append(
             f"K or V is broadcast, so to save memory a call runs this on up to {max(entries, 1):,} "
             "batch entries at a time. The figures are for all of them together."

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from attnc.backends.access import contiguous_axis, indices_of
+from attnc.backends.access import contiguous_axis, indices_of, steadiness, stored_along
 from attnc.backends.convert import convert, in_memory, in_registers
+from attnc.backends.cpu.lower.permute import joined
 from attnc.backends.cpu.lower.plan import Slot
 from attnc.backends.cpu.lower.positions import At, Place
 from attnc.backends.cpu.lower.steps import Access, Buffer, Sink
@@ -185,6 +187,9 @@ class Evaluator:
         (tile,) = op.results
         stored = in_memory(tile.dtype)
         axis, at = _vector_axis(tile.axes, place)
+        steady = math.gcd(at.width, *(steadiness(x) for x in indices_of(op) if axis in x.axes))
+        if axis is not None and steady > 1:
+            return _from_memory(self._load_runs(op, place, axis, steady), tile.dtype)
         if axis is not None and axis is not contiguous_axis(op):
             memory, offsets = self.address(op, indices_of(op), _safe(place))
             offsets = _existing_or_first(splat(offsets, at.width), at)
@@ -196,6 +201,27 @@ class Evaluator:
             value = lane_ops.read(memory, offset, stored, at.count.constant)
             value = shuffle(value, value, [min(i, value.lanes - 1) for i in range(at.width)])
         return _from_memory(value, tile.dtype)
+
+    def _load_runs(self, op: Op, place: Place, axis: Axis, steady: int) -> Value:
+        """Each element serves `steady` lanes."""
+        at, stored = place[axis], in_memory(op.results[0].dtype)
+        runs = at.width // steady
+
+        def read(index: Value, lanes: int = 1, count: Value | None = None) -> Value:
+            memory, offset = self.address(op, indices_of(op), _safe({**place, axis: At(index)}))
+            return lane_ops.read(memory, offset, stored, lanes, count)
+
+        if runs == 1:
+            elements = read(at.index)
+        elif stored_along(op) == (axis, steady):
+            count = None if at.count is None else lane_ops.quotient(at.count + steady - 1, steady)
+            elements = read(at.index, runs, count)
+        else:
+            starts = [at.index + run * steady for run in range(runs)]
+            if at.count is not None:
+                starts = [ops.minimum(x, at.index + at.count - 1) for x in starts]
+            return joined([splat(read(start), steady) for start in starts])
+        return shuffle(elements, elements, [lane // steady for lane in range(at.width)])
 
     def _store(self, op: Op, place: Place, value: Value) -> None:
         axis, at = _vector_axis(op.operands[0].axes, place)

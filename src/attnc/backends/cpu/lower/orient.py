@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from attnc.backends.access import contiguous_axis
+from attnc.backends.access import stored_along
 from attnc.backends.cpu.lower.fuse import Fusion
 from attnc.ir.nodes import Axes, Axis, Block, Op, Value
 
@@ -29,7 +29,7 @@ class Orientation:
         if (product := self._fusion.products.get(value)) and product.lane:
             return product.lane
         inputs = [part for part in self._fusion.parts(value) if part is not value]
-        own_order = contiguous_axis(value.op) if value.op and value.kind == "load" else None
+        own_order = stored_along(value.op)[0] if value.op and value.kind == "load" else None
         favourite = own_order or self._favourite(inputs)
         return favourite or self._fusion.wanted_lane.get(value) or _default(value.axes)
 
@@ -48,7 +48,7 @@ class Orientation:
             if part in self._fusion.stored:
                 votes.append((len(part.axes), True, self._kept.get(part)))
             elif part.op and part.kind == "load":
-                votes.append((len(part.axes), False, contiguous_axis(part.op)))
+                votes.append((len(part.axes), False, stored_along(part.op)[0]))
         telling = [vote for vote in votes if vote[0] > 1 and vote[2]]
         return max(telling, key=lambda vote: vote[:2])[2] if telling else None
 

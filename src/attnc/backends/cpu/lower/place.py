@@ -15,6 +15,7 @@ from attnc.backends.access import (
     is_free,
     lookahead,
     source_load,
+    stored_along,
     upcoming_of,
 )
 from attnc.backends.cpu.lower.fuse import fuse
@@ -196,7 +197,7 @@ class _Placer:
     def _turned_load(self, load: Value, lane: Axis, steps: list[Step]) -> dict[Value, Buffer]:
         """Reading whole rows and transposing them is several times quicker than a gather."""
         assert load.op is not None
-        along = contiguous_axis(load.op)
+        along, _ = stored_along(load.op)
         if along is None or along is lane:
             return {}
         buffer = Buffer(load, lane)

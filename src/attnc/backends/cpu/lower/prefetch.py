@@ -7,7 +7,7 @@ order the contraction reads in, because that is what keeps the hardware's own pr
 
 from __future__ import annotations
 
-from attnc.backends.access import contiguous_axis, indices_of, is_free, upcoming_of
+from attnc.backends.access import indices_of, is_free, stored_along, upcoming_of
 from attnc.backends.cpu.lower.evaluate import Context, Evaluator
 from attnc.backends.cpu.lower.positions import At
 from attnc.backends.targets.cpu import CACHE_LINE_BYTES
@@ -26,12 +26,12 @@ class Lookahead:
 
     def __init__(self, load: Op, *, interleaves: bool) -> None:
         """One that `interleaves` is fetched from several places at once, and must be whole."""
-        (tile,), along = load.results, contiguous_axis(load)
+        (tile,), (along, sharing) = load.results, stored_along(load)
         assert along is not None
         (self._across,) = (axis for axis in tile.axes if axis is not along)
         self._load, self._along, self._interleaves = load, along, interleaves
         self.row_elements = along.size
-        self.line_elements = CACHE_LINE_BYTES // tile.dtype.size_bytes
+        self.line_elements = CACHE_LINE_BYTES // tile.dtype.size_bytes * sharing
 
     def wanted_elements(self, context: Context) -> Value:
         """A tile loaded ahead of a loop is followed by one like it, and one trip fetches that."""

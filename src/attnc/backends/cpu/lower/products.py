@@ -19,7 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnc.backends.access import contiguous_axis, source_load
+from attnc.backends.access import source_load, stored_along
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
 from attnc.ir.counts import log2, round_up
@@ -94,7 +94,7 @@ def choose_product(op: Op, target: Cpu, is_streamed: Callable[[Value], bool]) ->
     """`is_streamed` tells whether a value is loaded anew each time that `op` runs."""
     over, (result,), factors = op.attrs["over"], op.results, op.operands[:2]
     order = {
-        x: contiguous_axis(load) for x in factors if (load := source_load(x)) and is_streamed(x)
+        x: stored_along(load)[0] for x in factors if (load := source_load(x)) and is_streamed(x)
     }
     hinted = next((axis for axis in result.axes if axis.across_lanes), None)
     main = max(reversed(factors), key=lambda x: (x in order, math.prod(a.size for a in x.axes)))

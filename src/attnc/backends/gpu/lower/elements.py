@@ -94,6 +94,10 @@ class Elements:
         for place, value in zip(self.places(tile.axes), values, strict=False):
             self._known[_key(tile, place)] = value
 
+    def assume(self, load: Value, place: Place, stored: Value) -> None:
+        """One element of a load, which has been fetched by other means."""
+        self._known[_key(load, place)] = numbers.loaded(stored, load.dtype, self.target)
+
     def owe(self, tile: Value, values: Callable[[], Sequence[Value]]) -> None:
         """Define a tile when it is first needed."""
         self._owed[tile] = values

@@ -90,7 +90,7 @@ def apply(op: Op, operands: Sequence[Value], target: Gpu) -> Value:
             return _with_stand_ins(name, *operands)
         case "div" if not target.is_ieee:  # what comes of dividing by zero is selected away
             return x / where(operands[1].eq(0), 1, operands[1])
-        case "floordiv" | "mod" if result is INDEX and not op.attrs:
+        case "floordiv" | "mod" if result is INDEX and (not op.attrs or "run" in op.attrs):
             # Positions and counts fit in 32 bits, where dividing is many times quicker.
             return EXPANSIONS[op.name](*map(_narrow_index, operands)).to(INDEX)
         case "exp" | "exp2" | "exp_nonpositive" if x.dtype is F32:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from attnc.backends.gpu.lower.decoding import DecodingStage, decoded_along
 from attnc.backends.gpu.lower.elements import Elements
 from attnc.backends.gpu.lower.layout import Layout
 from attnc.backends.gpu.lower.multiply import Multiplication
@@ -53,11 +54,13 @@ class Product:
     def _stage(self, tile: Value, reading: Reading, is_alone: bool) -> Stage:
         grid, load = self._grid, plain_load(tile)
         reads_either_way = grid.instruction is None or grid.target.gets_matrices
-        columns = (axis_in_memory(tile) if reads_either_way else None) or reading.over
+        decoded = decoded_along(tile) if grid.target.unrolls else None
+        columns = ((decoded or axis_in_memory(tile)) if reads_either_way else None) or reading.over
         is_half = load is not None and load.results[0].dtype is F16 and not grid.target.is_ieee
         dtype = F16 if is_half and grid.target.converts_f16 else self._dtype
         rooms, pattern = reading.rooms_of_sheet(columns), reading.pattern(grid, columns)
-        return Stage(grid, self._shelves, tile, dtype, rooms, pattern, not is_alone)
+        kind = DecodingStage if decoded else Stage
+        return kind(grid, self._shelves, tile, dtype, rooms, pattern, not is_alone)
 
     def hold(self, tile: Value) -> None:
         """Read a staged operand into registers now, for all the trips of a loop to come."""

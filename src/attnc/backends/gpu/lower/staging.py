@@ -80,7 +80,7 @@ class Stage:
         self._grid, self._tile, self._rooms = grid, tile, rooms
         self._load, self._dtype = plain_load(tile), dtype
         rows, columns = rooms
-        self._along = axis_in_memory(tile) or columns
+        self._along = self._axis_in_memory() or columns
         self._across = rows if self._along is columns else columns
         self._turns = self._along is rows
         self._source = self._load.results[0].dtype if self._load else F32
@@ -97,10 +97,19 @@ class Stage:
         self.sheet, chosen = shelves.sheet(tile.label, dtype, rooms, read, writes, may_swap)
         self._shape = shapes[chosen]
         self.is_wide = self._lanes > 1 and grid.target.unrolls
-        is_direct = self._source is dtype and not self._turns and may_write_early
+        is_direct = (
+            bool(self._load) and self._source is dtype and not self._turns and may_write_early
+        )
         self.is_async = grid.target.copies_async and self.is_wide and is_direct
         self._is_in_loop = False
         self._strided: Strided | None = None
+
+    def _axis_in_memory(self) -> Axis | None:
+        return axis_in_memory(self._tile)
+
+    @property
+    def _element_bytes(self) -> float:
+        return self._source.size_bytes
 
     def _widest(self) -> int:
         if self._load is None or contiguous_axis(self._load) is not self._along:
@@ -119,7 +128,7 @@ class Stage:
         def rounds(block: int, along: int) -> tuple[range, range]:
             return range(0, length, self._lanes << along), range(0, width, block << bits - along)
 
-        line_bits = log2(_LINE_BYTES // (self._lanes * self._source.size_bytes))
+        line_bits = log2(int(_LINE_BYTES / (self._lanes * self._element_bytes)))
 
         def loads(choice: tuple[int, int]) -> tuple[int, int, int]:
             block, along = choice
@@ -218,7 +227,9 @@ class Stage:
         elif not self._grid.target.unrolls:
             self._in_turns(here)
         else:
-            ops.when(self._is_aligned(here), lambda: self._put(vectors), lambda: self._singly(here))
+            ops.when(
+                self._is_aligned(here), lambda: self._put(here, vectors), lambda: self._singly(here)
+            )
 
     def _addresses(self, here: Elements, load: Op, places: Sequence[Place]) -> list[Value]:
         """All before the first access, so that any loads which they take overlap."""
@@ -246,13 +257,15 @@ class Stage:
             gpu_ops.put(memory, offset, vector, inside)
         return []
 
-    def _put(self, vectors: Sequence[Value]) -> None:
-        remaining = iter(vectors)
+    def _rows(self, here: Elements, vectors: Sequence[Value]) -> Iterator[list[Value]]:
+        """The elements of each vector, as the sheet holds them."""
+        for vector in vectors:
+            yield [self._converted(gpu_ops.element(vector, lane)) for lane in range(self._lanes)]
+
+    def _put(self, here: Elements, vectors: Sequence[Value]) -> None:
+        rows = self._rows(here, vectors)
         for places in self._blocks():
-            block = [
-                [self._converted(gpu_ops.element(vector, lane)) for lane in range(self._lanes)]
-                for _, vector in zip(places, remaining, strict=False)
-            ]
+            block = list(itertools.islice(rows, len(places)))
             first, inside = places[0], self._inside(places[0])
             for step, row in enumerate(zip(*block, strict=True) if self._turns else block):
                 place = {**first, self._along: first[self._along].moved(step)}
