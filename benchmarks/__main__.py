@@ -9,6 +9,7 @@ SUITES = {
     "calls": "the cost of a call that has almost nothing to compute",
     "costs": "first calls, memory, scaling, and inputs that slow other kernels",
     "training": "the forward and backward passes together",
+    "serving": "quantised caches, listed blocks and append",
     "models": "whole pretrained models",
     "layers": "torch.nn's encoder, with and without the patch",
     "defaults": "default schedules against tuned ones",

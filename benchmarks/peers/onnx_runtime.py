@@ -27,6 +27,24 @@ def ops(problem, threads):
         yield "GroupQueryAttention", functools.partial(_group_query, problem, threads)
 
 
+def quantised_ops(problem, threads):
+    for dtype in (np.float32, np.float16):
+        typed = problem._replace(**{x: getattr(problem, x).astype(dtype) for x in "qkv"})
+        for bits in (8, 4):
+            label = f"int{bits}, Q in f{8 * dtype().itemsize}"
+            yield label, bits, functools.partial(_group_query, typed, threads, bits)
+
+
+def _quantised(x, bits):
+    """With one scale. Four bits are stored with 8 added."""
+    scale = np.float32(abs(x).max() / (2 ** (bits - 1) - 1))
+    values = np.rint(x / scale).astype(np.int8)
+    if bits == 4:
+        values = (values + 8).view(np.uint8)
+        values = values[..., ::2] | values[..., 1::2] << 4
+    return values, scale[None]
+
+
 def _session(nodes, inputs, outputs, threads):
     def element(array):
         return helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -35,7 +53,10 @@ def _session(nodes, inputs, outputs, threads):
         nodes,
         "attention",
         [helper.make_tensor_value_info(name, element(x), x.shape) for name, x in inputs.items()],
-        [helper.make_tensor_value_info(name, element(inputs["q"]), None) for name in outputs],
+        [
+            helper.make_tensor_value_info(x, element(inputs["q" if x == "out" else x[-1]]), None)
+            for x in outputs
+        ],
     )
     versions = [helper.make_opsetid("", 23), helper.make_opsetid(_CONTRIB, 1)]
     model = helper.make_model(graph, opset_imports=versions, ir_version=11)
@@ -74,7 +95,7 @@ def _multi_head(problem, threads):
     return Built(lambda: session.run(None, inputs)[0], lambda out: out[-1, :, -dim:])
 
 
-def _group_query(problem, threads):
+def _group_query(problem, threads, bits=None):
     """The op appends the newest keys to a cache, which is bound in place so as not to be copied."""
     q, k, v = problem[:3]
     (batch, heads, queries, _), (_, kv_heads, keys, dim) = q.shape, v.shape
@@ -89,7 +110,12 @@ def _group_query(problem, threads):
     }
     outputs = ["out", "grown_k", "grown_v"]
     settings = {"num_heads": heads, "kv_num_heads": kv_heads, "causal": int(problem.causal)}
-    node = helper.make_node("GroupQueryAttention", inputs, outputs, domain=_CONTRIB, **settings)
+    names = list(inputs)
+    for name in "kv" if bits else "":
+        inputs[name], inputs[f"{name}_scale"] = _quantised(inputs[name], bits)
+        names += [""] * (12 - len(names)) + [f"{name}_scale"]
+        settings |= {f"{name}_quant_type": "PER_TENSOR", "kv_cache_bit_width": bits}
+    node = helper.make_node("GroupQueryAttention", names, outputs, domain=_CONTRIB, **settings)
     session = _session([node], inputs, outputs, threads)
     values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in inputs.items()}
     binding = session.io_binding()

@@ -53,7 +53,11 @@ def ops(problem, threads):
         yield isa, functools.partial(_attention, problem, isa, rounded_up)
 
 
-def _attention(problem, isa, page_keys):
+def quantised_ops(problem, threads):
+    yield "fp8", 8, functools.partial(_attention, problem, "vec", _USUAL_PAGE_KEYS, "fp8_e4m3")
+
+
+def _attention(problem, isa, page_keys, cache_type="auto"):
     (batch, heads, queries, dim), (_, kv_heads, keys, _) = problem.q.shape, problem.k.shape
     q, k, v = (
         tensor(x).transpose(1, 2).flatten(0, 1).contiguous()
@@ -65,11 +69,12 @@ def _attention(problem, isa, page_keys):
     slots = (table[..., None] * page_keys + torch.arange(page_keys)).flatten(1)[:, :keys].flatten()
     table, lengths = table.int(), torch.full((batch,), keys, dtype=torch.int32)
     starts = torch.arange(batch + 1, dtype=torch.int32) * queries
-    cache = torch.zeros(pages, kv_heads, 2 * page_keys, dim, dtype=q.dtype).chunk(2, dim=2)
-    kernels, causal, unscaled = torch.ops._C, problem.causal, (1.0, 1.0, "auto")
+    stored = q.dtype if cache_type == "auto" else torch.uint8
+    cache = torch.zeros(pages, kv_heads, 2 * page_keys, dim, dtype=stored).chunk(2, dim=2)
+    kernels, causal, unscaled = torch.ops._C, problem.causal, (1.0, 1.0, cache_type)
     schedule = kernels.get_scheduler_metadata(
         *(batch, heads, kv_heads, dim, lengths, q.dtype, starts, causal, _NO_WINDOW, isa),
-        *(True, None, "auto"),  # keys may be split; `causal` holds for all; the cache has Q's type
+        *(True, None, cache_type),  # keys may be split; `causal` holds for all
     )
 
     def fill():

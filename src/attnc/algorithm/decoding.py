@@ -42,8 +42,7 @@ def decoded(
 
     if op.operands[name].dtype is U4X2:
         pairs = ops.load(tensor, *([*x[:-1], run_of(x[-1], 2)] for x in (indices, later) if x))
-        shift = (indices[-1].to(I32) & 1) * 4
-        stored = ops.decode("and", ops.decode("shr", pairs.to(I32), shift), 15)
+        stored = ops.decode("nibble", pairs.to(I32), indices[-1].to(I32))
     else:
         stored = ops.load(tensor, indices, later)
     tile = stored.to(op.sum_type)

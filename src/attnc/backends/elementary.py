@@ -153,4 +153,5 @@ EXPANSIONS: dict[str, Callable[..., Value]] = {
     "fmod": fmod,
     "floordiv": _floordiv,
     "mod": _mod,
+    "nibble": lambda byte, position: byte >> (position & 1) * 4 & 15,
 }

@@ -34,6 +34,11 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     return current().pure("shuffle", (a, b), result, picks=tuple(picks))
 
 
+def look_up(table: Value, picks: Value) -> Value:
+    """Of 16 floats, those that the lowest 4 bits of each of 16 integers name."""
+    return current().pure("look_up", (table, picks), (table.dtype, table.axes))
+
+
 def regroup(vector: Value, dtype: DType) -> Value:
     """The same bits, as elements of another size. In a wider one, the first lies lowest."""
     lanes = vector.size_bytes // dtype.size_bytes

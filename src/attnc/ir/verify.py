@@ -18,9 +18,10 @@ _BASIC = {
     **dict.fromkeys(["fma", "select"], 3),
 }
 # These have no instruction, so lowering spells them out. `floordiv` and `mod` round as Python
-# does, and give 0 for a divisor of 0. `fmod` is C's, and exact.
+# does, and give 0 for a divisor of 0. `fmod` is C's, and exact. `nibble(byte, position)` is its
+# low half at an even position, and its high half at an odd one.
 _ELEMENTARY = ("exp", "exp2", "exp_nonpositive", "log", "log2", "tanh", "sin", "cos", "coarsen")
-COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2, "fmod": 2}
+COMPOSITE = {**dict.fromkeys(_ELEMENTARY, 1), "floordiv": 2, "mod": 2, "fmod": 2, "nibble": 2}
 # `quotient` truncates; its divisor is neither 0 nor -1.
 _QUICK = {"quick_exp2": 1, "quick_reciprocal": 1}
 ELEMENTWISE = {**_BASIC, **COMPOSITE, **_QUICK, "quotient": 2, "fmax": 2, "fmin": 2}
@@ -33,7 +34,7 @@ LEGAL = {
     | {*COMPOSITE, "load", "store", "keep", "rename", "reduce", "contract", "worker"},
     "lane": _COMMON
     | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
-    | {"regroup", "fraction", "scale", "multiply", "worker", *ON_TILES},
+    | {"regroup", "fraction", "scale", "look_up", "multiply", "worker", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", *_QUICK, "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices", "rescale"}

@@ -45,6 +45,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor")},
     **{"sin": np.sin, "cos": np.cos, "fmod": np.fmod},
     "exp_nonpositive": np.exp,
+    "nibble": lambda byte, position: np.where(position % 2, byte // 16, byte % 16),
     "coarsen": lambda x: np.asarray(x).astype(BF16.numpy),
     "fraction": lambda x: np.where(np.isinf(x), 0, x - np.floor(x)),
     "scale": lambda a, x: a * np.exp2(np.floor(x)),
@@ -164,6 +165,8 @@ class _Machine:
                 return np.array(operands[0]).view(op.results[0].dtype.numpy)
             case "regroup":
                 return np.ascontiguousarray(operands[0]).view(op.results[0].dtype.numpy)
+            case "look_up":
+                return operands[0][operands[1] % 16]
             case "multiply":
                 unit, (sums, a, b) = attrs["unit"], operands
                 return sums + _products(unit, a[: unit.m, None], b[:, None]).ravel()

@@ -94,6 +94,9 @@ class _CpuWriter(FunctionWriter):
             return self.bits(self.typed(op.operands[0]), type_of(op.results[0]))
         if op.name in ("fraction", "scale"):
             return self._avx512(op)
+        if op.name == "look_up":
+            arguments = [self.typed(x) for x in op.operands]
+            return self.call(type_of(op.results[0]), "llvm.x86.avx512.permvar.sf.512", arguments)
         if op.name == "multiply":
             sums, *factors = op.operands
             kind = f"<{2 * sums.lanes} x bfloat>"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from attnc.backends.access import contiguous_axis, indices_of, steadiness, stored_along
 from attnc.backends.convert import convert, in_memory, in_registers
+from attnc.backends.cpu.lower.nibbles import quickly
 from attnc.backends.cpu.lower.permute import joined
 from attnc.backends.cpu.lower.plan import Slot
 from attnc.backends.cpu.lower.positions import At, Place
@@ -153,6 +154,11 @@ class Evaluator:
                 return _indices(place[tile.axes[0]]).to(tile.dtype)
             case "load":
                 return self._load(op, place)
+        has_tables = "avx512f" in self._context.target.features
+        if "decodes" in op.attrs and (found := quickly(self, tile, place, has_tables)) is not None:
+            return found
+        if op.name == "cast" and (found := self._cast_by_runs(op, place)) is not None:
+            return found
         operands = [self.at(operand, place) for operand in op.operands]
         match op.name:
             case "broadcast" | "keep":
@@ -164,6 +170,27 @@ class Evaluator:
             case name if name in EXPANSIONS:
                 return EXPANSIONS[name](*operands)
         return current().apply(op.name, *operands)
+
+    def _cast_by_runs(self, cast: Op, place: Place) -> Value | None:
+        """Before its elements are spread over several registers, and not after."""
+        (source,), (axis, at) = cast.operands, _vector_axis(cast.results[0].axes, place)
+        if not (source.op and source.kind == "load" and axis) or source in self._sources:
+            return None
+        (along, sharing), target = stored_along(source.op), self._context.target
+        if along is not axis or at.count is not None or not 1 < sharing < at.width:
+            return None
+        if at.width % sharing:
+            return None
+        first = _safe(place, first_of=axis)
+        memory, offset = self.address(source.op, indices_of(source.op), first)
+        elements = lane_ops.read(memory, offset, in_memory(source.dtype), at.width // sharing)
+        elements = convert(elements, source.dtype, cast.results[0].dtype, target)
+        return shuffle(elements, elements, [lane // sharing for lane in range(at.width)])
+
+    def words(self, load: Op, place: Place, axis: Axis, count: int) -> Value:
+        """The memory of a load from this place on."""
+        memory, offset = self.address(load, indices_of(load), _safe(place, first_of=axis))
+        return lane_ops.read(memory, offset, I32, count)
 
     def _read_back(self, buffer: Buffer, place: Place) -> Value:
         axis, at = _vector_axis(buffer.tile.axes, place)
