@@ -1,0 +1,1 @@
+"""The interface of FlashAttention 2.8."""
