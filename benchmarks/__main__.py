@@ -11,6 +11,7 @@ SUITES = {
     "training": "the forward and backward passes together",
     "serving": "quantised caches, listed blocks and append",
     "models": "whole pretrained models",
+    "caches": "attnc.transformers.Cache: a decoding step, and perplexity in 8 and 4 bits",
     "layers": "torch.nn's encoder, with and without the patch",
     "defaults": "default schedules against tuned ones",
     "nvidia": "on an NVIDIA card",

@@ -186,9 +186,8 @@ def test_keywords_make_the_rule_when_there_is_no_mask():
 def test_a_keyword_that_may_matter_is_refused():
     ours, _ = decoders("llama")
     assert_close(ours(TOKENS, a_tag_of_the_trainer=3).logits, ours(TOKENS).logits)
-    for keyword in ({"output_attentions": True}, {"head_mask": torch.ones(4)}):
-        with pytest.raises(attnc.UnsupportedError, match=next(iter(keyword))):
-            ours(TOKENS, **keyword)
+    with pytest.raises(attnc.UnsupportedError, match="head_mask"):
+        ours(TOKENS, head_mask=torch.ones(4))
     with pytest.raises(attnc.UnsupportedError, match="temperature"):
         attend(*tensors(*[(2, 4, 20, 16)] * 3), temperature=2.0)
 

@@ -18,6 +18,7 @@ _INERT = frozenset(
     | {"output_hidden_states", "output_router_logits", "return_dict", "logits_to_keep"}
     | {"labels", "shift_labels", "num_items_in_batch"}
     | {"max_length_q", "max_length_k", "deterministic", "kernel_options"}  # hints for a kernel
+    | {"read_index", "write_index", "logits_indices", "logits_processor_args"}  # of generate_batch
 )
 # Eager attention gets these as part of its mask, or other back ends act on them.
 _NEVER_INERT = frozenset({"block_indices", "cache", "block_table", "head_mask", "layer_head_mask"})
@@ -27,14 +28,8 @@ def refuse_unread(module: object, keywords: Mapping[str, Any], *, masked: bool) 
     for name, value in keywords.items():
         if value is None or name in _INERT:
             continue
-        if name == "output_attentions":
-            if value:
-                raise UnsupportedError(
-                    "output_attentions=True needs the matrix of weights, which attnc never makes; "
-                    'use attn_implementation="eager" for this call.'
-                )
         # Sparse models give `indices` to flash attention, and to others a mask made from them.
-        elif name in _NEVER_INERT or (name == "indices" and not masked) or _may_read(module, name):
+        if name in _NEVER_INERT or (name == "indices" and not masked) or _may_read(module, name):
             raise UnsupportedError(
                 f"{type(module).__name__} passes `{name}` to attention, and attnc does not know "
                 'what it does to the result; use attn_implementation="eager" for this model.'

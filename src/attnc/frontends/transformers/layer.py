@@ -12,6 +12,9 @@ from attnc.errors import InputError
 from attnc.frontends.torch.custom_op import Settings, attend, front_end
 from attnc.frontends.torch.formula import formula
 from attnc.frontends.torch.tensors import autocast, check_dense, is_for_onnx, is_symbolic, surely
+from attnc.frontends.transformers.batching import Batch, attend_batch
+from attnc.frontends.transformers.general import attend_in_general, collects_weights
+from attnc.frontends.transformers.held import Held
 from attnc.frontends.transformers.keywords import refuse_unread
 from attnc.frontends.transformers.lazy_mask import Band, LazyMask, inside
 
@@ -34,15 +37,22 @@ def attention_forward(
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    output_attentions: bool | None = False,
+    attnc_batch: Batch | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes [batch, heads, length, dim] and gives [batch, queries, heads, dim].
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [batch, heads, length, dim] and gives [batch, queries, heads, dim], and any weights.
 
     As in eager attention, a mask is the whole rule: it already holds causality and the window.
     `is_causal` and `sliding_window` make the rule when there is no mask. `s_aux` is a sink per
     head, and `sinks` one per head and query.
     """
     refuse_unread(module, others, masked=attention_mask is not None)
+    tensors = query, key, value
+    if attnc_batch is not None:
+        unserved = {"mask": attention_mask, "sinks": sinks, "position_bias": position_bias}
+        settings = Settings(dropout, scaling, softcap=softcap)
+        return attend_batch(attnc_batch, tensors, s_aux, settings, **unserved), None
     queries, keys = query.shape[2], key.shape[2]
     if attention_mask is None:
         # A layer that says nothing, such as Mllama's cross attention, sees every key, as in eager.
@@ -58,6 +68,10 @@ def attention_forward(
         mask = _joined(mask, _same_sequence(cu_seq_lens_q, cu_seq_lens_k, query, key))
     if position_bias is not None:
         mask = _joined(mask, position_bias)
+    with_weights = bool(output_attentions) or collects_weights()
+    if with_weights or isinstance(key, Held) or isinstance(value, Held):
+        settings = Settings(dropout, scaling, band.left, band.right, band.q_offset, softcap)
+        return attend_in_general(tensors, mask, s_aux, sinks, settings, with_weights)
     q, k, v = autocast(query, key, value)
     if not q.dtype == k.dtype == v.dtype:
         q = q.to(torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype)))
