@@ -12,6 +12,8 @@ from attnc.frontends.transformers.layer import attention_forward
 @pytest.mark.parametrize("kind", ["qwen2", *map(thorough, ["gemma2", "gpt_oss", "gpt2"])])
 @torch.no_grad()
 def test_weights_equal_eagers(kind):
+    if kind == "gpt2":  # which does not pass the keyword on
+        pytest.importorskip("transformers.utils.output_capturing")
     with our_kernels():
         found = decoder(kind)(TOKENS, attention_mask=LEFT_PADDED, output_attentions=True)
     expected = decoder(kind, "eager")(TOKENS, attention_mask=LEFT_PADDED, output_attentions=True)

@@ -20,6 +20,7 @@ class Held(Tensor):  # type: ignore[misc]
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
+    form: Any
 
     def __new__(
         cls,

@@ -21,6 +21,10 @@ class Tokens:
     There is one part, or the values, scales and zeros of a quantised cache.
     """
 
+    _start: int
+    _stop: int
+    _lent: int  # slots before it may be read by autograd or their owner, and are never written
+
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self._adopt(parts)
 
@@ -62,7 +66,7 @@ class Tokens:
 
     def _adopt(self, parts: Sequence[Tensor]) -> None:
         self.parts, self._start, self._stop = list(parts), 0, int(parts[0].shape[-2])
-        self._lent = self._stop  # slots before it may be another's to read, and are never written
+        self._lent = self._stop
 
     def _move(self, room: int, rows: Tensor | None = None) -> None:
         held, count = self.last(len(self)), len(self)
