@@ -223,6 +223,11 @@ def test_the_gradients_of_all_else(rng):
         for x in (k, k.dequantize())
     )
     assert_close(found, expected)
+    found, expected = (
+        torch.autograd.grad(attnc.attention(q, x, y).sin().sum(), q)
+        for x, y in [(k, v), (k.dequantize(), values)]
+    )
+    assert_close(found, expected)
     with torch.no_grad():
         assert_accurate(attnc.attention(q, k, v), q, k.dequantize(), v.dequantize())
     k.scale.requires_grad_()

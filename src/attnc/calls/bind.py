@@ -24,7 +24,7 @@ from attnc.calls.quantized import bound_scalings, views_of_cache
 from attnc.calls.shapes import check_places, check_shape, check_writable, padded, read_sizes
 from attnc.errors import InputError, UnsupportedError
 from attnc.ir.dtypes import BOOL, Array, DType
-from attnc.op.attention_op import GROUP, AttentionOp
+from attnc.op.attention_op import GROUP, PAGE, AttentionOp
 from attnc.op.formula import SMALL
 from attnc.op.parameters import Options, named
 from attnc.runtime.arrays.library import is_array, is_resident, library_of
@@ -212,7 +212,7 @@ def _positions(
         left = left if left == math.inf else left - offset
         right, offset = right if right == math.inf else right + offset, 0
     if op.band or op.score_mod or op.mask_mod:
-        reaches = queries + farthest + abs(offset), *sizes.values()
+        reaches = queries + farthest + abs(offset), *(n for x, n in sizes.items() if x != PAGE)
         if any(reach >= SMALL for reach in reaches):
             raise UnsupportedError(
                 f"Positions reach {max(reaches):,}; masks and mods take under {SMALL:,}."

@@ -67,7 +67,8 @@ def written(call: Call, options: Options) -> Any:
         padded = ("d_q", "d_sinks") if call.op.unchecked and TOKEN in call.op.indirect else ()
         for name in [x for x in ("d_k", "d_v", *padded) if x in call.op.results]:
             effect(operator.setitem)(plan.tensors[name].owner, ..., 0)
-    return plan.run()
+    found = plan.run()
+    return found if len(plan.results) > 1 else (found,)
 
 
 def finished(call: Call, gradient: Any, of: Wanted) -> Any:

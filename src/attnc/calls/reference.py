@@ -68,7 +68,7 @@ def seen_among(call: Call, b: int, keys: Array) -> Array:
         for first in range(0, entry.rows, step):
             rows = np.arange(first, min(first + step, entry.rows))
             seen |= entry.visible(entry.place(rows, keys), (len(rows), len(keys))).any(axis=0)
-    return np.compress(seen, keys)
+    return np.asarray(keys[seen])
 
 
 def _spread(count: int, most: int | None) -> Array:

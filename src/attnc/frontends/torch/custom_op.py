@@ -201,7 +201,7 @@ def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return empty_results(q, k, v, _request(*others).options)
+    return empty_results(q, k, v, _stored(*others))
 
 
 def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
