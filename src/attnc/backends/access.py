@@ -54,6 +54,12 @@ def source_load(value: Value) -> Op | None:
     return value.op if value.kind == "load" else None
 
 
+def is_decoded(value: Value) -> bool:
+    while value.kind == "cast":
+        value = value.operands[0]
+    return bool(value.op and "decodes" in value.op.attrs)
+
+
 def lookahead(value: Value) -> Op | None:
     """The load behind `value`, if it is of a matrix and names a later one to prefetch."""
     while value.kind in ("keep", "select"):  # a select puts something else in place of a few

@@ -39,6 +39,11 @@ def look_up(table: Value, picks: Value) -> Value:
     return current().pure("look_up", (table, picks), (table.dtype, table.axes))
 
 
+def nibbles_of(words: Value) -> Value:
+    """Lane i of 16 has nibble i of two words in its lowest bits, and anything above them."""
+    return current().pure("nibbles_of", (words,), (words.dtype, lane_axes(16)))
+
+
 def regroup(vector: Value, dtype: DType) -> Value:
     """The same bits, as elements of another size. In a wider one, the first lies lowest."""
     lanes = vector.size_bytes // dtype.size_bytes

@@ -34,7 +34,7 @@ LEGAL = {
     | {*COMPOSITE, "load", "store", "keep", "rename", "reduce", "contract", "worker"},
     "lane": _COMMON
     | {"quotient", "shuffle", "read", "write", "gather", "scatter", "prefetch", "poll"}
-    | {"regroup", "fraction", "scale", "look_up", "multiply", "worker", *ON_TILES},
+    | {"regroup", "fraction", "scale", "look_up", "nibbles_of", "multiply", "worker", *ON_TILES},
     "gpu lane": _COMMON - {"iota", "broadcast"}
     | {"quotient", *_QUICK, "fmax", "fmin", "thread", "address", "uniform", "shuffle", "pack"}
     | {"get", "put", "copy", "wait", "barrier", "exchange", "mma", "get_matrices", "rescale"}

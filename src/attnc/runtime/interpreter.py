@@ -165,6 +165,8 @@ class _Machine:
                 return np.array(operands[0]).view(op.results[0].dtype.numpy)
             case "regroup":
                 return np.ascontiguousarray(operands[0]).view(op.results[0].dtype.numpy)
+            case "nibbles_of":
+                return np.repeat(operands[0], 8) >> np.arange(16) % 8 * 4
             case "look_up":
                 return operands[0][operands[1] % 16]
             case "multiply":

@@ -97,6 +97,8 @@ class _CpuWriter(FunctionWriter):
         if op.name == "look_up":
             arguments = [self.typed(x) for x in op.operands]
             return self.call(type_of(op.results[0]), "llvm.x86.avx512.permvar.sf.512", arguments)
+        if op.name == "nibbles_of":
+            return self._nibbles(op)
         if op.name == "multiply":
             sums, *factors = op.operands
             kind = f"<{2 * sums.lanes} x bfloat>"
@@ -128,6 +130,14 @@ class _CpuWriter(FunctionWriter):
         name, extra = ("scalef", []) if op.name == "scale" else ("reduce", [_ROUND_DOWN])
         unmasked = [(kind, "zeroinitializer"), ("i16", "-1"), ("i32", "4")]
         return self.call(kind, f"llvm.x86.avx512.mask.{name}.ps.512", arguments + extra + unmasked)
+
+    def _nibbles(self, op: Op) -> str:
+        kind, word = "<64 x i8>", self.bits(self.typed(op.operands[0]), "i64")
+        copies = self.bits(("<8 x i64>", self.spread(word, I64, 8)), kind)
+        first_bits = ", ".join(f"i8 {byte // 4 * 4}" for byte in range(64))
+        arguments = [(kind, f"<{first_bits}>"), (kind, copies)]
+        fields = self.call(kind, "llvm.x86.avx512.pmultishift.qb.512", arguments)
+        return self.bits((kind, fields), type_of(op.results[0]))
 
     def _on_tiles(self, op: Op) -> str:
         name = _TILE_INTRINSICS.get(op.name) or op.attrs["unit"].intrinsic

@@ -154,8 +154,8 @@ class Evaluator:
                 return _indices(place[tile.axes[0]]).to(tile.dtype)
             case "load":
                 return self._load(op, place)
-        has_tables = "avx512f" in self._context.target.features
-        if "decodes" in op.attrs and (found := quickly(self, tile, place, has_tables)) is not None:
+        features = self._context.target.features
+        if "decodes" in op.attrs and (found := quickly(self, tile, place, features)) is not None:
             return found
         if op.name == "cast" and (found := self._cast_by_runs(op, place)) is not None:
             return found

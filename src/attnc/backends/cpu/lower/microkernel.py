@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attnc.backends.access import lookahead
+from attnc.backends.access import is_decoded, lookahead
 from attnc.backends.cpu.lower.evaluate import Context, Evaluator, existing_lanes
 from attnc.backends.cpu.lower.permute import sum_each
 from attnc.backends.cpu.lower.positions import At, Place, visit, walk
@@ -53,7 +53,8 @@ class MicroKernel:
         steps = [(axis, extent(axis), 1, False) for axis in plain]
         if product.lane:
             from_tensor = not product.dot and any(product.lane in x.axes for x in product.direct)
-            steps.append((product.lane, extent(product.lane), product.block_lanes, from_tensor))
+            peels = from_tensor or any(map(is_decoded, product.direct))
+            steps.append((product.lane, extent(product.lane), product.block_lanes, peels))
         visit(steps, {}, self._strip)
 
     def _strip(self, place: Place) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Protocol
 
 from attnc.backends.access import indices_of, source_load, steadiness, stored_along
@@ -23,7 +24,7 @@ class Reader(Protocol):
     def words(self, load: Op, place: Place, axis: Axis, count: int) -> Value: ...
 
 
-def quickly(reader: Reader, tile: Value, place: Place, has_tables: bool) -> Value | None:
+def quickly(reader: Reader, tile: Value, place: Place, features: Collection[str]) -> Value | None:
     """A `nibble`, or all the steps that decode one. None if its lanes do not suit."""
     steps, nibble = list[Op](), tile
     while nibble.op and nibble.kind in ("sub", "mul", "cast"):
@@ -37,13 +38,20 @@ def quickly(reader: Reader, tile: Value, place: Place, has_tables: bool) -> Valu
     def lowest(start: int, lanes: int) -> Value:
         """Each lane's number, in its lowest bits. Others lie above it."""
         words = reader.words(load, {**place, axis: At(at.index + start)}, axis, lanes // _PER_WORD)
+        if lanes == _NUMBERS and "avx512vbmi" in features:
+            return lane_ops.nibbles_of(words)
         spread = shuffle(words, words, [lane // _PER_WORD for lane in range(lanes)])
         return spread >> (ops.iota(lane_axes(lanes)[0], I32) & _PER_WORD - 1) * 4
 
     if not steps:
         return lowest(0, at.width) & 15 if at.width >= _PER_WORD else None
     steady = math.gcd(at.width, *(_steadiness(step.operands[1], axis) for step in steps[1:]))
-    if not has_tables or tile.dtype is not F32 or steps[-1].name != "mul" or steady < _NUMBERS:
+    if (
+        "avx512f" not in features
+        or tile.dtype is not F32
+        or steps[-1].name != "mul"
+        or steady < _NUMBERS
+    ):
         return None
 
     def looked_up(start: int) -> Value:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnc.backends.access import source_load, stored_along
+from attnc.backends.access import is_decoded, source_load, stored_along
 from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.cpu_units import Unit
 from attnc.ir.counts import log2, round_up
@@ -112,7 +112,9 @@ def choose_product(op: Op, target: Cpu, is_streamed: Callable[[Value], bool]) ->
         lanes = min(lanes, 1 << log2(over.size))
         # Few rows at a time keep the reads nearly in order. Short sums overlap with the next
         # block's; long ones need more of their own to hide the latency.
-        block_lanes = min(per_row, lanes, 2 if over.size <= 32 * lanes else 4)
+        # Decoding is bound by instructions and not by memory, and larger blocks take fewer.
+        is_short = over.size <= 32 * lanes and not is_decoded(main)
+        block_lanes = min(per_row, lanes, 2 if is_short else 4)
     else:
         block_lanes = target.panel(result.dtype) if hinted else per_row * lanes
     block_lanes = min(block_lanes, 1 << log2(lane.size)) if lane else 1
