@@ -9,6 +9,7 @@ from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 
 import attnc
+from attnc.frontends.torch.block_lists import options_of
 from attnc.torch import flex_attention
 
 Q, KV = (2, 4, 70, 16), (2, 2, 150, 16)
@@ -68,6 +69,18 @@ def test_block_lists_count_without_a_mask_mod(pattern):
     q, k, v = tensors(Q, KV, KV)
     out = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
     assert_close(out, formula(q, k, v, spread(blocks))[0])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("heads", [2, 4])
+def test_scattered_blocks_are_listed_in_training_too(heads):
+    blocks = (tensors((2, heads, 5, 19))[0] > 0).repeat_interleave(4 // heads, 1)
+    mask = BlockMask.from_kv_blocks(*lists_of(blocks), BLOCK_SIZE=(16, 8), seq_lengths=(70, 150))
+    inputs = tensors(Q, KV, KV, grad=True)
+    assert options_of(mask, *inputs[:2], True)["key_blocks"].shape == (2, heads, 5, 19)
+    out = flex_attention(*inputs, block_mask=mask, enable_gqa=True)
+    expected, _ = formula(*inputs, spread(blocks))
+    assert_close((out, gradients_of(out, inputs)), (expected, gradients_of(expected, inputs)))
 
 
 def test_the_mask_mod_applies_to_partial_blocks_alone():

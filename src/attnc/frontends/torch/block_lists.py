@@ -1,4 +1,4 @@
-"""Turn a FlexAttention `BlockMask` into one `mask_mod`.
+"""Turn a FlexAttention `BlockMask` into options of `attention`.
 
 A key is visible if its block is listed as full, or is listed as partial and the mask's own
 `mask_mod` keeps it. That is what torch's compiled kernel computes.
@@ -23,21 +23,43 @@ _MOST_RUNS, _RUNS_UNREAD = 4, 2
 _WHOLE = 1 << 30  # torch's block size for a mask that has no blocks, and so no lengths
 
 
-def rule_of(block_mask: Any, q: Tensor, k: Tensor) -> Rule:
+def options_of(block_mask: Any, q: Tensor, k: Tensor, is_training: bool) -> dict[str, Any]:
     inner: Rule = block_mask.mask_mod
     if tuple(block_mask.BLOCK_SIZE) == (_WHOLE, _WHOLE):
-        return inner
+        return {"mask_mod": inner}
     _check_fit(block_mask, q, k)
     sizes = [int(size) for size in block_mask.BLOCK_SIZE]
     rows, columns = ((x.shape[2] + n - 1) // n for x, n in zip((q, k), sizes, strict=True))
     columns += 2 * is_traced(q)  # a graph would be tied to whether there is one block or more
-    partial = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, rows, columns)
-    if block_mask.full_kv_num_blocks is None:
-        listed = _member_of(partial, *sizes)
-        return lambda *at: listed(*at) & inner(*at)
-    full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, rows, columns)
-    listed, whole = _member_of(partial | full, *sizes), _member_of(full, *sizes)
-    return lambda *at: listed(*at) & (whole(*at) | inner(*at))
+    blocks = _listed(block_mask.kv_num_blocks, block_mask.kv_indices, rows, columns)
+    rule = inner
+    if block_mask.full_kv_num_blocks is not None:
+        full = _listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices, rows, columns)
+        blocks, whole = blocks | full, _member_of(full, *sizes)
+
+        def rule(*at: Any) -> Any:
+            return whole(*at) | inner(*at)
+
+    # With lists, the backward pass takes seven products for five. A few runs are skipped without.
+    if is_training and (_is_unread(blocks) or not (_runs(blocks) >= _MOST_RUNS).any()):
+        listed = _member_of(blocks, *sizes)
+        return {"mask_mod": lambda *at: listed(*at) & rule(*at)}
+    lists = torch.where(_shared(blocks, k), torch.arange(columns, device=blocks.device), -1)
+    return {"mask_mod": rule, "key_blocks": lists, "block_size": tuple(sizes)}
+
+
+def _shared(blocks: Tensor, k: Tensor) -> Tensor:
+    """With one list for each group of heads, if that is all that they differ by."""
+    group = 1 if _is_unread(blocks) else blocks.shape[1] // max(k.shape[1], 1)
+    if group > 1 and torch.equal(blocks, blocks[:, ::group].repeat_interleave(group, 1)):
+        return blocks[:, ::group]
+    return blocks
+
+
+def _runs(blocks: Tensor) -> Tensor:
+    """For each block, the number of the last run of listed blocks that has begun by then."""
+    before = torch.nn.functional.pad(blocks, (1, 0))[..., :-1]
+    return (blocks & ~before).cumsum(-1) - 1
 
 
 def _check_fit(block_mask: Any, q: Tensor, k: Tensor) -> None:
@@ -84,8 +106,7 @@ def _member_of(blocks: Tensor, block_rows: int, block_keys: int) -> Rule:
     by. But in most masks a row's blocks form a few runs, and comparing a key with their ends is
     cheap and bounded. Further runs are joined to the last, and only they need the look-up.
     """
-    before = torch.nn.functional.pad(blocks, (1, 0))[..., :-1]
-    run = (blocks & ~before).cumsum(-1) - 1
+    run = _runs(blocks)
     if _is_unread(blocks):  # only the kernel may read how many there are
         kept, are_few = _RUNS_UNREAD, (run < _RUNS_UNREAD).all()
     else:

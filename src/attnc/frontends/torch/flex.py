@@ -9,8 +9,9 @@ from torch import Tensor
 
 from attnc.calls.api import attention
 from attnc.errors import InputError, UnsupportedError
-from attnc.frontends.torch.block_lists import rule_of
+from attnc.frontends.torch.block_lists import options_of
 from attnc.frontends.torch.tensors import autocast, check_dense
+from attnc.runtime.arrays.library import differentiating
 from attnc.runtime.arrays.tracers import is_dynamo_tracing
 
 if TYPE_CHECKING:
@@ -72,12 +73,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
             f"block_mask is a {type(block_mask).__name__}; make a BlockMask with "
             "create_block_mask, or give a mask_mod to attnc.attention."
         )
-    return attention(
-        query,
-        key,
-        value,
-        scale=scale,
-        score_mod=score_mod,
-        mask_mod=None if block_mask is None else rule_of(block_mask, query, key),
-        return_lse=return_lse,
-    )
+    options = {"scale": scale, "score_mod": score_mod, "return_lse": return_lse}
+    if block_mask is not None:
+        options |= options_of(block_mask, query, key, bool(differentiating(query, key, value)))
+    return attention(query, key, value, **options)
