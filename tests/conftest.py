@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -14,6 +15,10 @@ pytest.register_assert_rewrite("support")
 def pytest_configure():
     # Parallel workers inherit this. Their idle BLAS threads would spin on each other's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # going through all that the modules hold took a tenth of the run
 
 
 @pytest.fixture(scope="session", autouse=True)

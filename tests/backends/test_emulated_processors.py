@@ -84,6 +84,7 @@ def test_a_nan_reaches_only_the_rows_that_see_it(rng, processor, target):
     assert np.isnan(out).any() and np.isfinite(out[:, :, :17]).all()
 
 
+@pytest.mark.thorough
 @each_unit
 def test_the_unit_computes_the_backward_pass(rng, processor, target, dtype):
     q, k, v, options = odd_call(rng, target)

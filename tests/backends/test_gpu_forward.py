@@ -28,7 +28,7 @@ AND_HOPPER = first(len(FAMILIES), [*FAMILIES, "sm_90a"])
 
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    first(7, zip(sorted(ALL, key=CONSUMER.__contains__), itertools.cycle(["f16", "bf16"]))),
+    first(3, zip(sorted(ALL, key=CONSUMER.__contains__), itertools.cycle(["f16", "bf16"]))),
 )
 def test_ragged_sizes_with_every_option(rng, target, dtype):
     q, k, v = qkv(rng, 37, 150, group=2, d=40, dv=72, dtype=dtype)
@@ -36,7 +36,7 @@ def test_ragged_sizes_with_every_option(rng, target, dtype):
     check(q, k, v, run=emulated(ALL[target]), oracle=plain, **options)
 
 
-@pytest.mark.parametrize("seed", first(len(DISTINCT), range(7 * len(DISTINCT))))
+@pytest.mark.parametrize("seed", first(4, range(7 * len(DISTINCT))))
 def test_random_calls(seed):
     run = emulated(ALL[DISTINCT[seed % len(DISTINCT)]])
     calls = (list(random_calls(seed + 1000 * n, 2, longest=130)) for n in itertools.count())
@@ -151,7 +151,7 @@ def test_hidden_tiles_are_not_multiplied(rng):
     assert reads[0] == 8 * reads[1] > 0
 
 
-@pytest.mark.parametrize("subgroups", [1, 2, (1, 2, 1), (2, 1, 4)])
+@pytest.mark.parametrize("subgroups", [1, thorough(2), thorough((1, 2, 1)), (2, 1, 4)])
 def test_forced_subgroups(rng, subgroups):
     q, k, v = qkv(rng, 50, 70, batch=(), d=24, dtype="bf16")
     lowered = Lowered(
@@ -255,12 +255,15 @@ def test_threads_add_up_their_sums_after_the_loop(rng, target, subgroups):
 
 @pytest.mark.parametrize(
     ("dv", "subgroups", "widths"),
-    [
-        (64, (2, 1, 1), {2, 16}),
-        (40, (2, 1, 1), {2, 4, 16}),
-        (36, (2, 1, 1), {2, 4}),
-        (64, (1, 1, 2), {2, 16}),
-    ],
+    first(
+        1,
+        [
+            (64, (2, 1, 1), {2, 16}),
+            (40, (2, 1, 1), {2, 4, 16}),
+            (36, (2, 1, 1), {2, 4}),
+            (64, (1, 1, 2), {2, 16}),
+        ],
+    ),
 )
 def test_results_are_stored_16_bytes_at_a_time(rng, dv, subgroups, widths):
     q, k, v = qkv(rng, 21, 30, batch=(), dv=dv, dtype="f16")

@@ -37,7 +37,7 @@ def _while_a_product_runs(code):
     raise AssertionError("nothing waits for it")
 
 
-@pytest.mark.parametrize(("d", "rule"), first(4, CASES))
+@pytest.mark.parametrize(("d", "rule"), first(2, CASES))
 def test_the_softmax_runs_beside_a_product_and_nothing_spills(d, rule):
     q = np.zeros((2, 512, d), np.float16)
     lowered = Lowered("sm_90a", q, q, q, **RULES[rule])

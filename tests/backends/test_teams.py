@@ -68,6 +68,7 @@ def test_a_mask_that_hides_whole_tiles(rng):
     check(q, k, v, run=in_teams, mask=mask)
 
 
+@pytest.mark.thorough
 def test_pages_with_prefill_and_decoding_in_one_call(rng):
     q_lengths, kv_lengths = [1, 41, 0], [300, 290, 5]
     q, k, v = qkv(rng, 41, 300, batch=(3,), heads=1, group=2, d=64, dtype="f16")

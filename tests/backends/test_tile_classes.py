@@ -6,6 +6,7 @@ import torch
 from support.accuracy import check
 from support.arrays import pack, qkv
 from support.gpus import Lowered
+from support.marks import first
 from support.running import emulated
 from support.sequences import assert_sequences
 
@@ -69,13 +70,16 @@ def test_masks_that_entries_or_rows_share(rng, shared, lengths):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {"mask_mod": in_one_document},
-        {"mask_mod": in_one_document, "window": (45, 3), "q_offset": [100, 7]},
-        {"mask_mod": lambda b, h, p, key: (key // 16 + b + h) % 3 == 0, "kv_lengths": [150, 0]},
-        {"mask_mod": lambda b, h, p, key: key > p + 20, "q_offset": "end"},
-        {"window": (37, 2), "q_offset": [100, -9]},
-    ],
+    first(
+        2,
+        [
+            {"mask_mod": in_one_document},
+            {"mask_mod": in_one_document, "window": (45, 3), "q_offset": [100, 7]},
+            {"mask_mod": lambda b, h, p, key: (key // 16 + b + h) % 3 == 0, "kv_lengths": [150, 0]},
+            {"mask_mod": lambda b, h, p, key: key > p + 20, "q_offset": "end"},
+            {"window": (37, 2), "q_offset": [100, -9]},
+        ],
+    ),
 )
 def test_mods_and_bands_with_grouped_heads(rng, options):
     q, k, v = qkv(rng, 27, 150, heads=2, group=3, dtype="f16")

@@ -189,7 +189,7 @@ def spoiled(array, where, value):
 def test_paged_index_arrays_stay_on_the_card(rng, gpu, kind):
     (q, k, v), lengths = arrays(rng, 1, batch=(3,)), np.array([37, 9, 20], "i4")
     k, v, table = paginate(rng, k, v, lengths, 8)
-    table, offsets, sinks = table.astype(kind), lengths - 2, np.array([0.25], "f2")
+    table, offsets, sinks = table.astype(kind), lengths - [2, 1, 2], np.array([0.25], "f2")
 
     def attend(table=table, lengths=lengths, offsets=offsets):
         *tensors, q_offset, logits = gpu.send(q, k, v, table, lengths, offsets, sinks)
@@ -219,7 +219,7 @@ def test_paged_index_arrays_stay_on_the_card(rng, gpu, kind):
         ([0, 1, 4, 24], [0, 10, 30, 68], slice(4, 24)),
         ([0, 1, 4, 24], [-5, 10, 30, 67], slice(0, 1)),
         ([1, 1, 4, 24], [0, 10, 30, 67], slice(0, 1)),
-        ([0, 1, 4, 22], [0, 10, 30, 67], slice(4, 24)),
+        ([0, 1, 4, 25], [0, 10, 30, 67], slice(4, 24)),
         ([0, 1, 0, 24], [0, 10, 30, 67], slice(1, 24)),
         ([0, 1, 2**62, 24], [0, 10, 30, 67], slice(1, 24)),
     ],

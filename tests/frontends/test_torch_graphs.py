@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.graph_calls import CASES, Program, exported, flex_with_a_new_mask, integers, qkv
 from support.in_torch import assert_close, gradients_of, one_thread, tensors  # noqa: F401
+from support.marks import first
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -42,7 +43,7 @@ def compiled(function, **options):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=THOROUGH)])
-@pytest.mark.parametrize("name", quick("options", "mods", "objects", "merged"))
+@pytest.mark.parametrize("name", quick("options", "mods", "merged"))
 def test_one_compiled_graph_serves_every_size(name, backend):
     function, inputs = CASES[name]
     graph = compiled(function, dynamic=True, backend=backend)
@@ -53,7 +54,7 @@ def test_one_compiled_graph_serves_every_size(name, backend):
 
 
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=THOROUGH)])
-@pytest.mark.parametrize("name", quick("layout", "numpy_mods", "varlen", "paged", "flex"))
+@pytest.mark.parametrize("name", quick("layout", "varlen", "paged", "quantised"))
 def test_an_exported_program_serves_every_size(name, strict):
     function, inputs = CASES[name]
     torch.export.save(exported(name, strict), file := io.BytesIO())
@@ -208,7 +209,7 @@ MODS = {
 }
 
 
-@pytest.mark.parametrize("name", MODS)
+@pytest.mark.parametrize("name", first(4, MODS))
 def test_a_compiled_mod_may_reach_its_values_in_any_way(name):
     function = functools.partial(attnc.attention, score_mod=MODS[name])
     assert_same(compiled(function), function, qkv(5, grad=False))
@@ -250,6 +251,7 @@ def test_a_gradient_can_be_exported_but_not_differentiated(function):
         found.sum().backward()
 
 
+@pytest.mark.thorough
 def test_a_block_mask_may_be_an_argument():
     def function(q, k, v, mask):
         return attnc.torch.flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
@@ -285,6 +287,7 @@ def test_a_compiled_call_may_be_checkpointed(name):
     assert_same(compiled(checkpointed), function, inputs(5))
 
 
+@pytest.mark.thorough
 def test_bad_input_raises_its_own_error_when_compiled():
     (q, k, v), learned = qkv(5), torch.ones(4, requires_grad=True)
     for error, words, options in [

@@ -210,14 +210,17 @@ def test_bits_depend_on_neither_the_threads_nor_the_rest_of_the_batch(rng):
 
 @pytest.mark.parametrize(
     ("keys", "options"),
-    [
-        (768, {}),
-        (900, {"window": (None, 5000)}),
-        (2600, {"window": (70, 3)}),
-        (2600, {"window": (1500, 0), "q_offset": -300}),
-        (2600, {"window": (9, 9), "q_offset": 700}),
-        (1400, {"mask_mod": lambda b, h, p, key: p // 500 == key // 200 - 1}),
-    ],
+    first(
+        2,
+        [
+            (768, {}),
+            (900, {"window": (None, 5000)}),
+            (2600, {"window": (70, 3)}),
+            (2600, {"window": (1500, 0), "q_offset": -300}),
+            (2600, {"window": (9, 9), "q_offset": 700}),
+            (1400, {"mask_mod": lambda b, h, p, key: p // 500 == key // 200 - 1}),
+        ],
+    ),
     ids=["parts of one tile", "all", "window", "last keys unseen", "first keys unseen", "mod"],
 )
 def test_strips_of_a_long_sequence_change_no_bits(rng, keys, options):
@@ -266,7 +269,7 @@ def test_no_access_strays_between_strips(rng, monkeypatch):
     check_packed(rng, (1100, 0, 3), (1200, 600, 0))
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", first(6, SPARSE))
 def test_hidden_tiles_are_skipped(rng, monkeypatch, name):
     options, tiles = SPARSE[name]
     q, k, v = qkv(rng, 64, 64, batch=(1,), heads=1, d=4)

@@ -57,7 +57,7 @@ def on(name):
     ("name", "dtype", "schedule"),
     [
         ("sm_80", "f16", Schedule(query_tile=32, key_tile=16)),
-        ("gfx950", "bf16", Schedule(query_tile=16, key_tile=16, subgroups=1)),
+        thorough("gfx950", "bf16", Schedule(query_tile=16, key_tile=16, subgroups=1)),
         thorough("sm_90", "bf16", None),
         thorough("sm_80", "f16", Schedule(query_tile=40, key_tile=24, subgroups=(2, 1, 2))),
         thorough("sm_86", "f32", None),
@@ -107,7 +107,7 @@ def test_columns_in_pieces_take_the_other_form(rng, additions):
     assert not additions
 
 
-@pytest.mark.parametrize("card", ["sm_80", *REAL], indirect=True)
+@pytest.mark.parametrize("card", [thorough("sm_80"), *REAL], indirect=True)
 def test_deterministic_mode_is_heeded_at_every_call(rng, card):
     given = qkv(rng, *((333, 900) if card.is_real else (20, 37)), heads=1, d=32, dtype="f16")
     inputs, seeds = card.leaves(*given), normal(rng, given[0].shape, "f16")

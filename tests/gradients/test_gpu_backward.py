@@ -7,7 +7,7 @@ from support.arrays import normal, qkv
 from support.differentiate import assert_near, both_passes, check_gradients, check_packed, exact
 from support.dropout import check_dropout
 from support.gpus import ALL
-from support.marks import thorough
+from support.marks import first, thorough
 from support.vulkan import adapter
 
 from attnc import Schedule
@@ -54,7 +54,7 @@ def hiding(rule, hidden):
     ("name", "dtype", "rule"),
     [
         ("sm_80", "f16", "mask"),
-        ("gfx942", "bf16", "mask_mod"),
+        thorough("gfx942", "bf16", "mask_mod"),
         thorough("vulkan", "f32", "mask"),
         thorough("sm_90", "bf16", "float mask"),
         thorough("sm_86", "f32", "mask_mod"),
@@ -90,7 +90,7 @@ def test_pieces_of_wide_heads_and_rows_that_see_only_a_sink_are_mended_too(rng):
 
 
 @pytest.mark.parametrize("name", ["gfx942", thorough("sm_80")])
-@pytest.mark.parametrize("spoiled", ["k", "v"])
+@pytest.mark.parametrize("spoiled", first(1, ["k", "v"]))
 def test_a_nan_reaches_only_the_rows_that_see_its_key(rng, name, spoiled):
     given = dict(zip("qkv", qkv(rng, 40, 40, batch=(1,), heads=1, dtype="f16"), strict=True))
     options = {"causal": True, "dropout": Dropout(0.1, 4), "kv_scale": (1.0, 0.5)}

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support.marks import first
 from support.running import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -64,7 +65,7 @@ interrupt(lambda n: torch.autograd.grad(outs[n], x, retain_graph=True)[0].numpy(
 }
 
 
-@pytest.mark.parametrize("name", _CALLS)
+@pytest.mark.parametrize("name", first(2, _CALLS))
 def test_ctrl_c_ends_a_long_call_and_the_next_is_right(name):
     run_python(_SETTING + _CALLS[name])
 

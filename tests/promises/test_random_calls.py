@@ -7,7 +7,7 @@ from support.random_calls import random_calls
 from support.running import TARGETS, interpreted, native
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", first(16, range(40)))
 def test_natively(seed):
     for q, k, v, options in random_calls(seed, 6):
         check(q, k, v, **options)

@@ -214,6 +214,7 @@ def test_tuning(rng, compiles):
     check_cache(*given, schedule=attnc.tune(attnc.describe(*given)))
 
 
+@pytest.mark.thorough
 def test_the_gradients_of_all_else(rng):
     q, k, v = inputs(rng, 20, "int4", d=32)
     q, k, v = as_torch(q).requires_grad_(), changed(k, as_torch), changed(v, as_torch)

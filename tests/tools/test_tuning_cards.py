@@ -71,6 +71,7 @@ def op(arrays):
     return attnc.describe(*arrays, schedule=attnc.Schedule(**FIXED))
 
 
+@pytest.mark.thorough
 def test_each_model_has_its_own_winner_on_any_host(op, machine, monkeypatch):
     with machine("MI300X"):
         tune(op, 16)
@@ -98,6 +99,7 @@ def test_a_call_gets_the_winner_of_the_card_that_its_tensors_lie_on(arrays, op, 
         assert [bool(x.report.get("tuned")) for x in driver.sources.values()] == [False, True]
 
 
+@pytest.mark.thorough
 def test_a_pickled_kernel_is_saved_with_its_cards_winner(op, machine, tmp_path):
     with machine("MI300X"):
         tune(op, 16)
