@@ -103,7 +103,7 @@ class _Arrays(Mapping[str, Array]):
 def _mixed(x: Array) -> Array:
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return np.asarray(x ^ x >> 16)
 
 
 class _Entry:
