@@ -99,6 +99,43 @@ def test_a_c_program_gets_the_matrix_unit_that_its_kernel_needs(tmp_path):
     assert_accurate(np.frombuffer(printed, x.dtype).reshape(x.shape), x, x, x)
 
 
+@pytest.mark.thorough
+def test_a_c_program_gives_lists_and_scales_of_other_sizes(tmp_path, rng):
+    def call(batch, heads, queries, keys, run):
+        q, v = normal((batch, heads, queries, 8), (batch, heads, keys, 8))
+        codes = rng.integers(-9, 9, v.shape, np.int8)
+        scale = rng.random((batch, 1, keys // run, 2), np.float32)
+        lists = rng.integers(0, 2, (batch, heads, -(-queries // 2), 2), np.int32) + np.int32([0, 2])
+        return q, codes, v, scale, lists
+
+    q, codes, v, scale, lists = call(1, 2, 3, 16, 4)
+    op = attnc.describe(q, attnc.Quantized(codes, scale), v, key_blocks=lists, block_size=(2, 4))
+    attnc.compile(op).save(tmp_path / "sparse")
+    (tmp_path / "main.c").write_text("""
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include "sparse/kernel.h"
+        static struct {
+          float q[6 * 7 * 8]; int8_t k[6 * 24 * 8]; float v[6 * 24 * 8], scale[2 * 3 * 2];
+          int32_t lists[6 * 4 * 2];
+        } x;
+        int main(void) {
+          static float out[6 * 7 * 8];
+          attnc_sparse_call call =
+              attnc_sparse_dense(x.q, x.k, x.v, out, x.scale, x.lists, 2, 3, 7, 24, 8);
+          if (!fread(&x, sizeof x, 1, stdin)) return 1;
+          attnc_sparse_run(&call, malloc(attnc_sparse_scratch_bytes(&call, 1)));
+          return !fwrite(out, sizeof out, 1, stdout);
+        }
+    """)
+    output_of(tool("cc"), "-std=c99", *STRICT, "main.c", "sparse/kernel.o", cwd=tmp_path)
+    q, codes, v, scale, lists = given = call(2, 3, 7, 24, 8)
+    printed = output_of(tmp_path / "a.out", input=b"".join(x.tobytes() for x in given))
+    listed = (np.arange(24) // 4 == lists[..., None]).any(-2).repeat(2, 2)[:, :, :7]
+    wanted = attnc.reference(q, codes * scale.repeat(8, 2).repeat(4, 3), v, mask=listed)
+    assert_close(np.frombuffer(printed, np.float32).reshape(q.shape), wanted)
+
+
 def test_headers_of_every_kind_compile(tmp_path):
     q, k, v = normal((9, 2, 4), (3, 2, 5, 4), (3, 2, 5, 4))
     paged = {"q_starts": [0, 9], "page_table": [[2, 0]], "kv_lengths": [9], "sinks": [0, 1]}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from attnc.backends import abi
 from attnc.backends.targets.cpu_units import needs_tiles
@@ -15,6 +15,7 @@ from attnc.calls.call import Call
 from attnc.calls.description import Description
 from attnc.compiler.compile import Compiled
 from attnc.ir.dtypes import U4X2
+from attnc.op.attention_op import TOKEN, Scaling
 from attnc.runtime import tile_registers
 
 _LONGEST_NAME = 60
@@ -163,6 +164,8 @@ def _parameters(
             yield f"size_{axis}", "int64_t "
     if "page_table" in call.tensors:
         yield "max_pages", "int64_t "
+    for scaling in op.scalings:
+        yield from ((run, "int64_t ") for run in _runs(scaling) if isinstance(run, str))
     for name, is_float in signature.scalars:
         if wiring and (name in wiring.operands or name.startswith("table")):
             yield name, "double " if is_float else "int64_t "
@@ -179,7 +182,12 @@ def _fields(call: Call, signature: abi.Signature) -> Iterator[str]:
         elif name in _OPTIONAL:
             about = f"{_OPTIONAL[name]}; or null"
         elif name == "key_blocks":
-            about = "int32[batch, heads, row blocks, listed]; a list rises, then has INT32_MAX"
+            shape = _spelled(_of_lists(call, str))
+            about = f"int32[{shape}]; a list rises, then has INT32_MAX"
+        elif scaling := call.op.scaling(name):
+            about = f"{scaling.dtype}[{_spelled(_of_scaling(call, scaling, str))}]"
+            if scaling.unit_dim is not None:
+                remark = f" /* dimension {scaling.unit_dim} must be contiguous */"
         else:
             about = f"{call.tensors[name].dtype}, of rank {rank}"
         yield f"{_pointer(call, name)}{name}; /* {about} */"
@@ -200,14 +208,14 @@ def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) ->
             continue
         yield f"call.{name} = {name}"
         operand, scaling = call.op.operands.get(name), call.op.scaling(name)
-        if operand or scaling:
-            dims = call.op.operands[name[0] if scaling else name].dims
-            sizes = [[value(f"size_{axis}") for axis in dim] for dim in dims]
-            runs = scaling.runs if scaling else (1,) * rank
-            runs = (*runs[:-1], 2) if operand and operand.dtype is U4X2 else runs
-            sizes = [_entries(*pair) for pair in zip(sizes, runs, strict=True)]
+        if operand:
+            sizes = [[value(f"size_{axis}") for axis in dim] for dim in operand.dims]
+            if operand.dtype is U4X2:
+                sizes[-1] = _entries(sizes[-1], 2)
+        elif scaling:
+            sizes = _of_scaling(call, scaling, value)
         elif name == "key_blocks":
-            sizes = [[], *([str(size)] for size in call.tensors[name].shape[1:])]
+            sizes = _of_lists(call, value)
         elif name == "page_table":
             sizes = [[], ["max_pages"]]
         else:
@@ -215,7 +223,7 @@ def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) ->
         stride = [str((operand or call.tensors[name]).dtype.size_bytes)]
         unit_dim = operand.unit_dim if operand else None
         for dim in sorted(range(rank), key=lambda dim: (dim == unit_dim, dim), reverse=True):
-            is_shared = name == "key_blocks" and call.tensors[name].shape[dim] == 1
+            is_shared = name == "key_blocks" and not sizes[dim]
             yield f"call.{name}_strides[{dim}] = (int64_t){0 if is_shared else ' * '.join(stride)}"
             stride += sizes[dim]
     for name, _ in signature.scalars:
@@ -224,9 +232,42 @@ def _assignments(call: Call, signature: abi.Signature, given: dict[str, str]) ->
     yield from (f"(void){x}" for x in given if x.startswith("size_") and x not in signature.words)
 
 
-def _entries(factors: list[str], run: int | None) -> list[str]:
+def _runs(scaling: Scaling) -> list[int | str]:
+    """The elements that one entry covers along each dimension, or the field that says so."""
+    return [scaling.run_name(dim) if x is None else x for dim, x in enumerate(scaling.runs)]
+
+
+def _of_scaling(call: Call, scaling: Scaling, value: Callable[[str], str]) -> list[list[str]]:
+    """The factors of each of its sizes."""
+    pairs = zip(call.op.operands[scaling.name[0]].dims, _runs(scaling), strict=True)
+    return [_entries([value(f"size_{axis}") for axis in dim], run) for dim, run in pairs]
+
+
+def _of_lists(call: Call, value: Callable[[str], str]) -> list[list[str]]:
+    """Likewise of `key_blocks`. An axis has none if the described call shared one list along it."""
+    op, sizes = call.op, list[list[str]]()
+    assert op.listing is not None
+    is_packed, run = TOKEN in op.indirect, op.listing.queries
+    batch, heads = (
+        op.names.batch * (not is_packed),
+        [x for x in op.names.head if x in op.roles.batch],
+    )
+    for axes, count in zip((batch, heads), call.tensors["key_blocks"].shape, strict=False):
+        is_shared = count == 1 < math.prod(call.sizes[axis] for axis in axes)
+        sizes.append([] if is_shared else [value(f"size_{axis}") for axis in axes])
+    query = TOKEN if is_packed else op.names.query
+    rows = [value(f"size_{query}")] if query else []
+    rows = rows if run == 1 else [f"(({x} + {run - 1}) / {run})" for x in rows]
+    return [*sizes, rows, [value("listed")]]
+
+
+def _spelled(sizes: list[list[str]]) -> str:
+    return ", ".join(" * ".join(factors) or "1" for factors in sizes)
+
+
+def _entries(factors: list[str], run: int | str) -> list[str]:
     """The factors of a size, of an array with one entry for each `run` elements."""
-    if run in (None, 1):
+    if run == 1:
         return factors
     return [f"({' * '.join(factors)} / {run})"] if run else []
 
