@@ -220,3 +220,30 @@ def test_a_refused_call_writes_nothing(rng, change, words):
 def test_what_cannot_be_quantised(shape, options, words):
     with pytest.raises(attnc.InputError, match=words):
         attnc.quantize(np.ones(shape, "f4"), **options)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("block", [None, 32])
+def test_v_may_be_the_first_columns_of_k(rng, block):
+    x = normal(rng, (1, 1, 2, 96)) * np.repeat(np.float32([1, 1, 10]), 32)
+    k = attnc.quantize(np.zeros((1, 1, 2, 96), "f4"), 8, block)
+    v = attnc.Quantized(k.values[..., :64], k.scale[..., :2])
+    attnc.append(k, v, x, x[..., :64], 0)
+    assert np.abs(stands_for(k) - x).max() <= np.abs(x).max() / 253
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shared", ["values", "scale"])
+def test_caches_that_share_only_values_or_computed_scales_are_refused(rng, shared):
+    x, (k, v) = normal(rng, (1, 1, 2, 32)), (attnc.quantize(np.zeros((1, 1, 4, 32))) for _ in "kv")
+    attnc.append(k, v, x * 0, x * 0, 0)  # which leaves a binder
+    setattr(v, shared, getattr(k, shared))
+    with pytest.raises(attnc.InputError, match=f"share their {shared} but not"):
+        attnc.append(k, v, x, x, 0)
+    assert not any(part.any() for part in parts(k) + parts(v))
+
+
+@pytest.mark.filterwarnings("error")
+def test_nothing_fits_pages_of_no_slots():
+    x = np.zeros((1, 1, 0, 4), "f4")
+    attnc.append(x, x, x, x, 0, [[0]])

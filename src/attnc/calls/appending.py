@@ -19,7 +19,7 @@ from attnc.op.append_op import AppendOp
 from attnc.op.attention_op import Scaling
 from attnc.runtime.arrays.library import differentiating, is_array, is_resident, library_of
 from attnc.runtime.arrays.places import where
-from attnc.runtime.arrays.tracers import is_dynamo_tracing, is_traced
+from attnc.runtime.arrays.tracers import is_dynamo_tracing, is_traced, symbol_kind
 from attnc.runtime.arrays.view import View, view_of
 from attnc.runtime.binder import bound, step
 from attnc.runtime.devices.device import Job
@@ -83,7 +83,9 @@ def append_on(target: object, k_cache: Any, v_cache: Any, k: Any, v: Any, *other
     for name, cache, new in (("k", k_cache, k_new), ("v", v_cache, v_new)):
         parts = _parts(name, cache, new, {"k": k_new, "v": v_new})
         plans.append((parts, *_planned(target, parts, new, *_indexed(name, parts, new, *others))))
-    for parts, plan, written in plans:
+    _check_sharing(plans[0][0], plans[1][0])
+    # One may be the first columns of the other. The wider then has the last word on their scales.
+    for parts, plan, written in plans[::-1] if k_new.shape[3] > v_new.shape[3] else plans:
         for name in written:
             parts[name].library.note_written(parts[name].owner)
         plan.run()
@@ -100,7 +102,8 @@ def block_of(shape: tuple[int, ...], bits: object, block: object) -> int:
             f"x has shape {shape}, but a byte holds two numbers of 4 bits; the last size must be "
             "even."
         )
-    run = max(shape[-1], 1) if block is None else block
+    run: Any = max(shape[-1], 1) if block is None else block
+    run = int(run) if symbol_kind(run) == "int" else run  # it is compiled in
     if not isinstance(run, int | np.integer) or isinstance(run, bool) or run < 1 or shape[-1] % run:
         raise InputError(
             f"block is {block!r} and x has shape {shape}; give a number that divides {shape[-1]}, "
@@ -205,6 +208,21 @@ def _is_written(part: str, parts: Mapping[str, View]) -> bool:
     return parts[part].shape[::2] == parts["values"].shape[::2]
 
 
+def _check_sharing(k: Mapping[str, View], v: Mapping[str, View]) -> None:
+    """What is computed for one cache's values must not be taken for the other's."""
+    if k["values"].empty or v["values"].empty:
+        return
+    for part in [x for x in _SCALINGS if x in k and x in v]:
+        is_computed = _is_written(part, k) or _is_written(part, v)
+        same = [bool(k[x].address == v[x].address) for x in ("values", part)]
+        if is_computed and same[0] != same[1]:
+            shared, own = ("values", part) if same[0] else (part, "values")
+            raise InputError(
+                f"k_cache and v_cache share their {shared} but not their {own}, and a {part} is "
+                "computed for each token; share both, from the first column, or neither."
+            )
+
+
 def _indexed(
     name: str, parts: Mapping[str, View], new: View, kv_lengths: Any, page_table: Any, q_starts: Any
 ) -> tuple[dict[str, View], dict[str, int]]:
@@ -272,7 +290,7 @@ def _check_room(held: str, given: Array, counts: Array | int, room: int) -> None
 
 @step
 def _check_pages(table: View, given: Array, counts: Array | int, slots: int, pages: int) -> None:
-    if table.empty:
+    if table.empty or not slots:
         return
     lengths = given.ravel()
     first, last = lengths // slots, np.where(counts, (lengths + counts - 1) // slots, -1)

@@ -40,6 +40,10 @@ class Quantized:
 
     def dequantize(self) -> Any:
         """The array that it stands for, in f32."""
+        if is_dynamo_tracing():
+            from attnc.calls.graphs import capture
+
+            return capture.call(_dequantized, self.values, self.scale, self.zero, self.bits)
         library = library_of(self.values)
         values, scale, zero = (
             x if x is None or is_array(x) else view_of("The cache", x).numpy()
@@ -62,6 +66,10 @@ class Quantized:
         if zero is not None:
             result = (by_runs(result, zero) - factor(zero)).reshape(self.shape)
         return (by_runs(result, scale) * factor(scale)).reshape(self.shape)
+
+
+def _dequantized(*parts: Any) -> Any:
+    return unchecked(*parts).dequantize()
 
 
 def unchecked(values: Any, scale: Any, zero: Any, bits: int) -> Quantized:
