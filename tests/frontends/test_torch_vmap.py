@@ -12,6 +12,7 @@ from attnc.torch import scaled_dot_product_attention as sdpa
 COUNT = 3
 SHAPE = (2, 2, 20, 16)
 QUICK = ("options", "mods", "paged")
+IN_TURN = ("listed", "weights", "quantised")  # the first for its seeds
 NAMES = [
     x if x in QUICK else pytest.param(x, marks=pytest.mark.thorough)
     for x in CASES
@@ -62,7 +63,10 @@ def test_results_and_their_gradients(name, which):
     given, dims = mapped_inputs(inputs(5), which)
     with our_kernels() as kernels:
         found = vmap(function, dims)(*given)
-    assert kernels.count <= {"rows": 2, "varlen": 3, "paged_and_packed": 3}.get(name, 1)
+    if name in IN_TURN:
+        assert kernels.count <= COUNT * launches(function, *inputs(5))
+    else:
+        assert kernels.count <= {"rows": 2, "varlen": 3, "paged_and_packed": 3}.get(name, 1)
     expected = looped(function, dims)(*given)
     assert_close(found, expected)
     if learned := [x for x in given if x.requires_grad]:
@@ -90,7 +94,9 @@ def test_gradients_of_each_sample(name, which):
 
     each = vmap(grad(loss_of(function), learned), dims)
     assert_close(each(*given), looped(plain, dims)(*given), 1e-4)
-    if name != "varlen":
+    if name in IN_TURN:
+        assert launches(each, *given) <= COUNT * launches(plain, *inputs(5))
+    elif name != "varlen":
         assert launches(each, *given) == launches(plain, *inputs(5))
 
 
@@ -171,6 +177,6 @@ def test_one_samples_bad_indices_do_not_reach_anothers_keys():
     table = torch.tensor([[[0]], [[2]], [[1]]])
     with pytest.raises(attnc.InputError, match="page_table"):
         vmap(lambda k, table: attnc.paged_attention(q, k, k, table, [3]))(pages, table)
-    starts = torch.tensor([[0, 1, 2], [0, 1, 1], [0, 1, 2]])
+    starts = torch.tensor([[0, 1, 2], [0, 1, 3], [0, 1, 2]])
     with pytest.raises(attnc.InputError, match="starts"):
         vmap(lambda x, at: attnc.varlen_attention(x, x, x, at, [0, 1, 2]))(pages[:, 0], starts)

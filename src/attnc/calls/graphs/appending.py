@@ -45,6 +45,23 @@ def _append_kernel(*given: Any) -> None:
     append_on(None, *caches, *given[8:])
 
 
+def _append_mapped(info: Any, dims: Any, *given: Any) -> tuple[None, None]:
+    """The samples are written in turn."""
+    for name, at in (("k_cache", 0), ("v_cache", 4)):
+        parts = [(given[i], dims[i]) for i in range(at, at + 3) if given[i] is not None]
+        shapes = [[n for i, n in enumerate(x.shape) if i != dim] for x, dim in parts]
+        for (_, dim), shape in zip(parts, shapes, strict=True):
+            if dim is None and shape[::2] == shapes[0][::2]:  # each entry is one token's
+                raise InputError(
+                    f"Under vmap all samples would write to one {name}; map it too, with any "
+                    "scales and zeros that belong to single tokens."
+                )
+    for sample in range(info.batch_size):
+        pairs = zip(given, dims, strict=False)
+        _append(*(x if dim is None else x.select(dim, sample) for x, dim in pairs))
+    return None, None
+
+
 def quantize(x: Tensor, bits: int, block: int | None) -> tuple[Any, ...]:
     refuse_gradient("x", x)
     values, scale, zero = _quantize(x, bits, block_of(tuple(x.shape), bits, block))
@@ -72,6 +89,7 @@ _append = define_in_place(
     "Tensor(d!) v_values, Tensor(e!)? v_scale, Tensor(f!)? v_zero, int v_bits, "
     "Tensor k, Tensor v, Tensor kv_lengths, Tensor? page_table, Tensor? q_starts) -> ()",
     _append_kernel,
+    _append_mapped,
 )
 _quantize = define(
     "quantize(Tensor x, int bits, int block) -> (Tensor, Tensor, Tensor)",

@@ -68,6 +68,7 @@ def stored_call(
         dropout,
         scalings={name: (x.scale, x.zero, x.bits) for name, x in caches.items()},
         weighs=isinstance(v, NO_VALUES.__class__),
+        seeded=dropout is not None and given.seed is not None,
     )
     k = as_tensor("k", k.values if "k" in caches else k)
     v = q.new_empty(0) if stored.weighs else as_tensor("v", v.values if "v" in caches else v)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _DisableFuncTorch, _len_torch_dispatch_stack
+from torch._C._functorch import get_unwrapped, is_batchedtensor, is_functorch_wrapped_tensor
 
 from attnc.calls.graphs.results import results_of
 from attnc.calls.graphs.stored import Stored
@@ -47,9 +49,8 @@ def called(q: Tensor, k: Tensor, v: Tensor, call: Stored) -> Any:
 def forward(
     count: int, q: Any, k: Any, v: Any, call: Stored, run: Callable[..., Any] = called
 ) -> tuple[Tensor, ...]:
-    if not _folds(call):
-        samples = (_sample((q, k, v, call), at) for at in range(count))
-        return _stacked([run(*x) for x in samples])
+    if not _folds(q, k, call):
+        return _in_turn(count, run, q, k, v, call)
     fold = _Fold(count, q, k, v, call, are_apart=False, of_mask=False)
     out, lse = run(*fold.operands, fold.call)
     out, lse = (x.reshape(count, *fold.one.shape(name)) for name, x in (("out", out), ("lse", lse)))
@@ -64,11 +65,13 @@ def backward(
     count: int, known: Sequence[Any], of_mask: bool, operands: Sequence[Any], call: Stored
 ) -> tuple[Tensor, ...]:
     """`known` has the results and their gradients. Each sample gets gradients of its own."""
-    if not _folds(call):
-        samples = (_sample((known, operands, call), at) for at in range(count))
-        found = [_operators.call_backward(*a, of_mask, *b, *c.arguments()) for a, b, c in samples]
-        return _stacked(found)
     q, k, v = operands
+    if not _folds(q, k, call):
+
+        def of_one(known: Any, operands: Any, call: Stored) -> Any:
+            return _operators.call_backward(*known, of_mask, *operands, *call.arguments())
+
+        return _in_turn(count, of_one, known, operands, call)
     fold = _Fold(count, q, k, v, call, are_apart=True, of_mask=of_mask)
     whole = results_of(*fold.operands, fold.call.options)
     known = [None if x is None else fold.spread(x) for x in known]
@@ -92,14 +95,32 @@ def _of_sinks(fold: _Fold, sinks: Any, out: Any, lse: Any, d_out: Any, d_lse: An
     return each.sum_to_size(logits.shape).reshape(fold.count, *sinks.shape).to(logits.dtype)
 
 
-def _folds(call: Stored) -> bool:
-    """A launch has one scale and one window, so samples that differ in those run in turn."""
-    if call.scalings or call.weighs:
+def _folds(q: Any, k: Any, call: Stored) -> bool:
+    """A launch has one scale, window and seed, so samples that differ in those run in turn."""
+    if call.scalings or call.weighs or (call.seeded and _varies(call.dropout)):
         return False
+    if _is_padded(call.options.q_starts, q) or _is_padded(call.options.kv_starts, k):
+        return False  # a call has padding only after its last sequence
     options = call.options._asdict()
     for name in named("array", "indices", "reals", "lists"):
         options[name] = None if isinstance(options[name], _Each) else options[name]
     return not _varies([*options.values(), *call.numbers.values()])
+
+
+def _is_padded(starts: Any, packed: Any) -> bool:
+    """Whether tokens follow the last sequence, as far as the host can tell without waiting."""
+    starts = starts.samples if isinstance(starts, _Each) else starts
+    if isinstance(starts, Tensor):
+        while is_functorch_wrapped_tensor(starts) and not is_batchedtensor(starts):
+            starts = get_unwrapped(starts)
+        is_plain = type(starts) is Tensor and not is_functorch_wrapped_tensor(starts)
+        if not (is_plain and starts.is_cpu and starts.ndim) or _len_torch_dispatch_stack():
+            return False
+        with _DisableFuncTorch():
+            ends = starts[..., -1:].flatten().tolist()
+    else:
+        ends = starts[-1:] if isinstance(starts, tuple) else ()
+    return any(isinstance(end, int) and end < packed.shape[0] for end in ends)
 
 
 def _varies(value: Any) -> bool:
@@ -111,11 +132,15 @@ def _sample(value: Any, at: int) -> Any:
         return {name: _sample(x, at) for name, x in value.items()}
     if isinstance(value, list | tuple):
         return getattr(value, "_make", tuple)([_sample(x, at) for x in value])
-    return value.samples[at] if isinstance(value, _Each) else value
+    if not isinstance(value, _Each):
+        return value
+    return value.samples[at] if len(value.samples) else value.samples.new_zeros(value.shape)
 
 
-def _stacked(results: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
-    return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
+def _in_turn(count: int, run: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
+    """With no samples, one of zeros gives the shapes."""
+    results = [run(*_sample(arguments, at)) for at in range(max(count, 1))]
+    return tuple(torch.stack(parts)[:count] for parts in zip(*results, strict=True))
 
 
 class _Fold:
@@ -183,7 +208,7 @@ class _Fold:
         if options.mask is not None:
             options.mask = self.spread(options.mask, ranks["mask"], is_needed=of_mask)
         if isinstance(options.key_blocks, _Each):
-            options.key_blocks = self.spread(options.key_blocks, len(batch) + 3)
+            options.key_blocks = self._lists(len(batch) + 3)
         for name in _PER_ENTRY:
             if isinstance(value := getattr(options, name), _Each):
                 values = self.spread(value, len(batch))
@@ -203,10 +228,9 @@ class _Fold:
             entries = self.spread(options.q_starts, 1).shape[1] - 1
             options.q_starts = self._starts(options.q_starts, q.shape[0])
         if options.key_blocks is not None and options.q_starts is not None:
-            options.key_blocks = self.spread(options.key_blocks).flatten(0, 1)
+            options.key_blocks = self._lists(3).flatten(0, 1)
         elif options.key_blocks is not None:
-            lists = self.spread(options.key_blocks, 4)
-            options.key_blocks = lists.expand(-1, entries, -1, -1, -1).flatten(0, 1)
+            options.key_blocks = self._lists(4).expand(-1, entries, -1, -1, -1).flatten(0, 1)
         if is_paged:
             table, pages = self.spread(options.page_table, 2), k.shape[0]
             if is_joined:
@@ -224,6 +248,11 @@ class _Fold:
             )
         k, v = (self.spread(x).flatten(0, 1) if is_joined else x for x in (k, v))
         return (self.spread(q).flatten(0, 1), k, v), entries
+
+    def _lists(self, rank: int) -> Tensor:
+        """`key_blocks`, without the spare axes of size 1 that may lead it."""
+        lists = self.spread(self._options.key_blocks, rank)
+        return lists.squeeze(tuple(range(1, lists.ndim - rank)))
 
     def _shifts(self, like: Tensor, size: Any) -> Tensor:
         return torch.arange(self.count, device=like.device)[:, None] * size

@@ -80,12 +80,13 @@ def define(
     return operator
 
 
-def define_in_place(schema: str, kernel: Function) -> Any:
+def define_in_place(schema: str, kernel: Function, batched: Function) -> Any:
     """An operator that only changes its arguments, and has no derivative."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
     operator = getattr(torch.ops.attnc, name).default
     torch.library.register_fake(operator, lambda *arguments: None, lib=_library)
+    torch.library.register_vmap(operator, batched, lib=_library)
     return operator
 
 

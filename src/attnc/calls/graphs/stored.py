@@ -47,6 +47,7 @@ class Stored(NamedTuple):
     partial: bool = False  # the backward pass is given an lse of more than these keys
     scalings: Mapping[str, Sequence[Any]] = {}  # the scale, zero and bits of a quantised K or V
     weighs: bool = False  # the result is the weights, and the operator's V is empty
+    seeded: bool = False  # the caller chose dropout's seed, so it is no mere draw
 
     def operands(self, k: Any, v: Any) -> tuple[Any, Any]:
         """K and V as the call was given them."""
@@ -77,6 +78,7 @@ class Stored(NamedTuple):
             "partial": self.partial,
             "scalings": {name: writer.written("a table", x) for name, x in self.scalings.items()},
             "weighs": self.weighs,
+            "seeded": self.seeded,
         }
         text = json.dumps({name: x for name, x in call.items() if x}, separators=(",", ":"))
         return mask, sinks, writer.arrays, writer.integers, text
@@ -125,6 +127,7 @@ def read(
         call.get("partial", False),
         {name: value(x) for name, x in call.get("scalings", {}).items()},
         call.get("weighs", False),
+        call.get("seeded", False),
     )
 
 
