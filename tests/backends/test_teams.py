@@ -40,7 +40,7 @@ def test_rings_go_round_more_than_once(rng, card, d, dtype, causal, producers_fi
     card.producers_first = producers_first
     q, k, v = qkv(rng, 200, 600, batch=(), heads=3, d=d, dtype=dtype)
     check(q, k, v, run=in_teams, causal=causal, q_offset="end")
-    assert card.shared_end == card.declared_bytes
+    assert 0 <= card.declared_bytes - card.shared_end <= 8  # a signal has 8 bytes of its 16
 
 
 def test_ragged_sizes_with_every_option(rng):

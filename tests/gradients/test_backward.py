@@ -34,6 +34,8 @@ def test_random_calls(seed):
     for q, k, v, options in random_calls(seed, 3, longest=200):
         schedule = options.pop("schedule")
         del options["return_lse"]
+        # An fp8 Q has f32's tolerance here, and a matrix unit would round its weights to bf16.
+        options["target"] = "scalar" if q.itemsize == 1 else None
         check_gradients(
             q, k, v, schedule=schedule and replace(schedule, key_splits=None), **options
         )

@@ -12,8 +12,9 @@ from attnc.backends.targets.cpu import Cpu
 from attnc.backends.targets.gpu import Gpu
 from attnc.backends.targets.matrix import common_type
 from attnc.calls.call import Call
+from attnc.calls.quantized import Quantized
 from attnc.calls.reference import reference_results
-from attnc.ir.dtypes import Array
+from attnc.ir.dtypes import U4X2, Array
 
 _MOST_OPERATIONS = 1 << 29  # the reference works out every row of a problem up to this size
 _MOST_ELEMENTS = 1 << 24  # of K and V that it reads
@@ -118,7 +119,7 @@ def _noise(call: Call, largest_q: Array, largest_k: Array) -> Array:
 
 def _largest_read(call: Call, name: str, chosen: Array) -> Array:
     """For each chosen row, the largest magnitude in its row of Q, or in its head of K or V."""
-    op, array, columns = call.op, call.tensors[name].numpy(), _columns(call)
+    op, array, columns = call.op, _values(call, name), _columns(call)
     row_dims = [dim for place, dim in enumerate(op.out.dims) if place not in columns]
     rows = np.argwhere(chosen)
     # The result's head dimension is that of K and V, followed by the group.
@@ -139,6 +140,15 @@ def _largest_read(call: Call, name: str, chosen: Array) -> Array:
         array = array[..., :: elements // _SAMPLED_ELEMENTS | 1]
     parts = array[np.zeros_like(firsts), *(indices[firsts] for indices in at.values())]
     return _largest(parts, tuple(range(1, parts.ndim)))[part_of_row]
+
+
+def _values(call: Call, name: str) -> Array:
+    stored = call.tensors[name]
+    if not call.op.is_quantised(name):
+        return stored.numpy()
+    scale, zero = (call.tensors.get(f"{name}_{part}") for part in ("scales", "zeros"))
+    cache = Quantized(stored.numpy(), scale, zero, 4 if stored.dtype is U4X2 else 8)
+    return np.asarray(cache.dequantize())
 
 
 def _largest(array: Array, axes: tuple[int, ...]) -> Array:

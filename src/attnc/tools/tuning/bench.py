@@ -20,8 +20,11 @@ class Bench:
     def __init__(self, described: Description) -> None:
         self._inputs = random_inputs(described)
         if not described.wiring:
-            pairs = zip(self._inputs, described.arguments, strict=True)
-            self._inputs = [laid_out(x, described.op.operands[each.name]) for x, each in pairs]
+            op, pairs = described.op, zip(self._inputs, described.arguments, strict=True)
+            self._inputs = [
+                x if op.is_quantised(each.name) else laid_out(x, op.operands[each.name])
+                for x, each in pairs
+            ]
         self._described = described
         self._call = described.bind(self._inputs, self._options(), refit=False).call
         self.sizes = self._call.sizes
