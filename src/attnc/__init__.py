@@ -8,11 +8,12 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from attnc.calls.api import attention, paged_attention, reference, varlen_attention, weights
-from attnc.calls.appending import append, quantize
+from attnc.calls.appending import append
 from attnc.calls.kernel import _restore_kernel, compile, describe, load  # noqa: F401
 from attnc.calls.merging import merge
 from attnc.calls.mods.tracing import table
 from attnc.calls.quantized import Quantized
+from attnc.calls.quantizing import quantize
 from attnc.errors import DeviceError, Error, InputError, ScheduleError, UnsupportedError
 from attnc.frontends.mlir import read_mlir
 from attnc.frontends.operators import define_with_torch as _define_with_torch

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc.calls.appending import append_on, block_of, quantize_on, refuse_gradient
+from attnc.calls.appending import append_on, refuse_gradient
 from attnc.calls.graphs.operators import define, define_in_place
 from attnc.calls.graphs.stored import as_tensor
 from attnc.calls.quantized import Quantized, unchecked
+from attnc.calls.quantizing import block_of, quantize_on
 from attnc.errors import InputError
 
 

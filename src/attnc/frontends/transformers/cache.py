@@ -15,8 +15,8 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
 )
 
-from attnc.calls.appending import quantize_on
 from attnc.calls.quantized import unchecked
+from attnc.calls.quantizing import quantize_on
 from attnc.errors import InputError, UnsupportedError
 from attnc.frontends.torch.tensors import untraced
 from attnc.frontends.transformers.held import Held, Rounded
