@@ -10,10 +10,10 @@ demo: $(DEMO)/ready
 	$(DEMO)/bin/attnc bench 20x4096x64xf16
 
 test: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 8 -m 'not thorough'
+	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not thorough'
 
 test-thorough: $(DEV)/ready
-	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m thorough
+	$(DEV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 lint: $(DEV)/ready
 	$(DEV)/bin/ruff check

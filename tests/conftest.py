@@ -13,8 +13,9 @@ pytest.register_assert_rewrite("support")
 
 
 def pytest_configure():
-    # Parallel workers inherit this. Their idle BLAS threads would spin on each other's cores.
+    # Parallel workers inherit this. Their idle threads would spin on each other's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_collection_finish():

@@ -55,6 +55,7 @@ def instructions_of(artifact):
     return set(re.findall(r"^\t(\w+)", artifact.lower().text("assembly"), re.M))
 
 
+@pytest.mark.thorough
 @each_unit
 def test_the_unit_computes_the_forward_pass(rng, processor, target):
     q, k, v, options = odd_call(rng, target)

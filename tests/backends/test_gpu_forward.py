@@ -50,6 +50,7 @@ def test_random_masks(seed):
     check_random_mask(seed, emulated(("gfx942", "gfx1100", "sm_80")[seed % 3]), schedules, 70)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", AND_HOPPER)
 def test_pages_with_prefill_and_decoding_in_one_call(rng, target):
     q_lengths, kv_lengths = [1, 21, 0, 1], [600, 90, 5, 0]
@@ -103,8 +104,9 @@ def test_fewer_parts_of_unfused_attention_still_cover_every_key(rng):
     assert_accurate(out, q, k, v, kv_lengths=[1100, 300])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", AND_HOPPER)
-@pytest.mark.parametrize("limit", [16_384, thorough(None)])
+@pytest.mark.parametrize("limit", [16_384, None])
 def test_wide_heads(rng, target, limit):
     q, k, v = qkv(rng, 20, 70, batch=(), heads=1, d=512, dtype="f16")
     check(q, k, v, run=emulated(target, limit))
@@ -116,6 +118,7 @@ def test_operands_that_lie_along_their_other_axis(rng, target):
     check(q, k, v, run=emulated(target))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", AND_HOPPER)
 def test_masks_with_skipped_tiles_hidden_nan_and_rows_of_huge_negatives(rng, target):
     q, k, v = qkv(rng, 40, 200, batch=(), dtype="f16")
@@ -151,7 +154,8 @@ def test_hidden_tiles_are_not_multiplied(rng):
     assert reads[0] == 8 * reads[1] > 0
 
 
-@pytest.mark.parametrize("subgroups", [1, thorough(2), thorough((1, 2, 1)), (2, 1, 4)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("subgroups", [1, 2, (1, 2, 1), (2, 1, 4)])
 def test_forced_subgroups(rng, subgroups):
     q, k, v = qkv(rng, 50, 70, batch=(), d=24, dtype="bf16")
     lowered = Lowered(
@@ -195,8 +199,9 @@ def test_a_long_sum_stays_accurate_in_f32():
     check(q, k, k + np.float32(0.7), run=emulated("sm_80"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", [x for x in DISTINCT if ALL[x].matrices and x != "sm_90a"])
-@pytest.mark.parametrize("d", first(1, [64, 32, 128, 256]))
+@pytest.mark.parametrize("d", [64, 32, 128, 256])
 def test_operands_are_free_of_bank_conflicts(rng, target, d):
     banks = Banks()
     Lowered(target, *qkv(rng, 128, 128, batch=(), heads=1, d=d, dtype="f16")).run(banks=banks)
@@ -298,6 +303,7 @@ def test_every_barrier_of_the_loop_is_needed(rng, target):
             lowered.run(replace(lane, kernels=(broken,)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "bits"), [("gfx942", "lanes"), ("gfx1100", "elements"), ("sm_80", "elements")]
 )

@@ -46,11 +46,13 @@ def test_at_the_limit_of_the_chip_nothing_spills(target, d, dtype, queries):
     assert -(-d // lowered.tiling.value_tile) <= -(-d // 128)
 
 
-@pytest.mark.parametrize(("target", "d"), first(4, zip(GPUS, itertools.cycle(HEAD_SIZES[6:]))))
+@pytest.mark.thorough
+@pytest.mark.parametrize(("target", "d"), list(zip(GPUS, itertools.cycle(HEAD_SIZES[6:]))))
 def test_a_small_limit(target, d):
     assert_fits(Lowered(target, *operands(d), memory_limit=16_384).lowering, 16_384, may_spill=True)
 
 
+@pytest.mark.thorough
 def test_a_forced_schedule_that_cannot_fit_gets_the_nearest_that_does():
     op = attnc.describe(*operands(128))
     schedule = attnc.Schedule(query_tile=128, key_tile=256, head_tile=128, value_tile=128)

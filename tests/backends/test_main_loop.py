@@ -115,8 +115,9 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("target", "layout"), first(4, itertools.product(["sm_80", "gfx1100", "sm_75"], LAYOUTS))
+    ("target", "layout"), list(itertools.product(["sm_80", "gfx1100", "sm_75"], LAYOUTS))
 )
 def test_whole_and_cut_tiles_in_any_layout(rng, target, layout):
     """The window starts off the grid of tiles, so each row tile meets all three kinds."""
@@ -125,6 +126,7 @@ def test_whole_and_cut_tiles_in_any_layout(rng, target, layout):
     assert_accurate(Lowered(target, q, k, v, schedule=SMALL, **options).run(), q, k, v, **options)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["sm_75", "sm_80"])
 def test_sums_are_scaled_when_the_peak_of_one_row_rises(rng, monkeypatch, target):
     """The first key is every row's peak, but for one row in one subgroup, which peaks late."""

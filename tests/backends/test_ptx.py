@@ -10,7 +10,7 @@ import torch
 from support.accuracy import assert_accurate, check, plain
 from support.arrays import pack, paginate, qkv, transposed
 from support.differentiate import check_gradients
-from support.marks import first, thorough
+from support.marks import first
 from support.mod_functions import TORCH_FLOAT_UNARY, compare, named
 from support.ptx.card import InterpretedCard
 from support.random_calls import random_calls
@@ -45,16 +45,16 @@ def test_ragged_sizes_with_every_option(rng, card, target, dtype):
     assert card.shared_end == kernel.report["memory_bytes"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("d", "dtype", "limit"),
     [
         (1, "f16", None),
         (64, "f16", None),
         (128, "bf16", 16_384),
-        *(
-            thorough(*case)
-            for case in [(80, "f32", None), (512, "f16", None), (1024, "bf16", 16_384)]
-        ),
+        (80, "f32", None),
+        (512, "f16", None),
+        (1024, "bf16", 16_384),
     ],
 )
 def test_the_highest_shared_address_is_the_reported_size(rng, card, d, dtype, limit):

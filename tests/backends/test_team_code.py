@@ -49,6 +49,7 @@ def test_the_softmax_runs_beside_a_product_and_nothing_spills(d, rule):
     assert between >= lowered.tiling.key_tile // 2  # the scores of one thread
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("subgroups", [4, 12])
 def test_a_reported_schedule_gives_the_same_kernel(subgroups):
     q = np.zeros((2, 512, 64), np.float16)
@@ -58,6 +59,7 @@ def test_a_reported_schedule_gives_the_same_kernel(subgroups):
     assert again.lowering.code == asked.lowering.code
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("queries", "d", "dtype"), [(1, 64, "f2"), (99, 20, "f2"), (99, 16, "f4")])
 def test_other_calls_are_lowered_as_for_sm_90_with_a_note(queries, d, dtype):
     q, k = np.zeros((queries, d), dtype), np.zeros((512, d), dtype)

@@ -24,17 +24,15 @@ def in_teams(q, k, v, schedule=None, **options):
     return kernel(q, k, v, mask=options.get("mask"))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("d", "dtype", "causal", "producers_first"),
-    first(
-        2,
-        [
-            (64, "f16", False, True),
-            (128, "bf16", True, False),
-            (256, "f16", True, True),
-            (80, "bf16", False, False),
-        ],
-    ),
+    [
+        (64, "f16", False, True),
+        (128, "bf16", True, False),
+        (256, "f16", True, True),
+        (80, "bf16", False, False),
+    ],
 )
 def test_rings_go_round_more_than_once(rng, card, d, dtype, causal, producers_first):
     card.producers_first = producers_first
@@ -61,6 +59,7 @@ def test_operands_that_boxes_cannot_be_cut_from(rng, place):
     check(*map(place, arrays), run=functools.partial(attnc.attention, target="sm_90a"))
 
 
+@pytest.mark.thorough
 def test_a_mask_that_hides_whole_tiles(rng):
     q, k, v = qkv(rng, 70, 700, batch=(), heads=1, d=64, dtype="f16")
     mask = rng.random((70, 700)) < 0.5

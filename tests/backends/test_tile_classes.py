@@ -49,6 +49,7 @@ RULES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rule", RULES)
 def test_the_sweep_steers_by_scalars(rng, rule):
     arrays = qkv(rng, 40, 70, group=3, dtype="f16")

@@ -11,6 +11,7 @@ from support.running import interpreted
 import attnc
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "dtype", "zero_from"),
     [

@@ -162,6 +162,7 @@ def test_packed_sequences_whose_starts_lie_on_the_card(card, packed, splits):
     assert_sequences(card.fetch(*result), *padded, Q_LENGTHS, KV_LENGTHS, **options)
 
 
+@pytest.mark.thorough
 def test_both_passes_of_a_packed_batch_launch_by_its_tokens(rng, stand_in_library, packed):
     _, (q, k, v), (rows, keys) = packed
     seeds = normal(rng, q.shape, "f16"), normal(rng, q.shape[:2])
@@ -179,6 +180,7 @@ def test_both_passes_of_a_packed_batch_launch_by_its_tokens(rng, stand_in_librar
     assert_near(found, expected, q.dtype)
 
 
+@pytest.mark.thorough
 def test_a_ragged_batch_launches_by_its_tokens_with_starts_on_the_host_too(rng, stand_in_library):
     lengths = [2, 0, 1, 70, 3, 1, 2, 1]
     padded = qkv(rng, 70, 70, batch=(8,), heads=1, dtype="f16")

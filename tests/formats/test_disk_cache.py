@@ -30,6 +30,7 @@ def test_a_later_process_compiles_nothing(tmp_path):
     assert (first.count("compiled"), second) == (1, "")
 
 
+@pytest.mark.thorough
 def test_processes_that_fill_it_at_once(tmp_path):
     folder = tmp_path / "new" / "folder"
     for process in [start_python(CALL, ATTNC_CACHE_DIR=str(folder)) for _ in range(3)]:

@@ -46,6 +46,7 @@ def test_a_stored_mod_keeps_its_meaning():
     assert_close(gradients_of(found, given[:3]), gradients_of(expected, given[:3]))
 
 
+@pytest.mark.thorough
 def test_a_program_with_mods_runs_where_they_were_never_defined(tmp_path):
     function, inputs = CASES["mods"]
     torch.export.save(export_case("mods", strict=False), tmp_path / "program.pt2")

@@ -62,6 +62,7 @@ def test_a_cpu_schedule_is_followed_on_dynamic_shapes(queries, keys):
     assert any("vector_common_parallel" in note for note in kernel.report["notes"])
 
 
+@pytest.mark.thorough
 def test_a_files_schedule_is_adapted_but_a_users_is_not():
     limit = compiled("dynamic").report["memory_bytes"] // 3
     report = compiled("dynamic", memory_limit=limit).report

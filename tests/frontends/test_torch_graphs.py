@@ -70,6 +70,7 @@ def test_an_exported_program_can_be_decomposed_and_compiled(name):
     assert_same(lambda *x: program(list(x)), function, inputs(9))
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "trace",
@@ -108,6 +109,7 @@ class Biased(torch.nn.Module):
 _MORE = 1
 
 
+@pytest.mark.thorough
 def test_a_compiled_call_follows_what_its_mods_capture(monkeypatch):
     layer, inputs = Biased(), qkv(5)
     graph = compiled(layer)

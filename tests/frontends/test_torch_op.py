@@ -94,6 +94,7 @@ def test_compiles_to_one_graph_for_every_length():
         assert_close(found, gradients_of(block(x), x))
 
 
+@pytest.mark.thorough
 def test_a_learned_scale_is_refused_in_a_compiled_call_too():
     q, scale = tensors((2, 4, 20, 16), (), grad=True)
     torch.compiler.reset()

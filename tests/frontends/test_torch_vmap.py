@@ -115,6 +115,7 @@ def test_maps_nest_and_compile():
     assert_close(torch.compile(nested, fullgraph=True, backend="aot_eager")(q, k, gains), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [SHAPE, SHAPE[2:]])
 def test_torchs_function_with_shared_keys(shape):
     q, k, v, bias = tensors((COUNT, *shape), shape, shape, (20, 20))
@@ -137,6 +138,7 @@ def test_a_transposed_query_gives_a_transposed_result(dropout):
     assert_close((found, gradients_of(found, x)), (expected, gradients_of(expected, x)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("outer", ["same", "different"])
 @pytest.mark.parametrize("inner", ["same", "different"])
 def test_dropout_follows_the_maps_randomness(outer, inner):

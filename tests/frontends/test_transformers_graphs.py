@@ -107,6 +107,7 @@ class Layer(torch.nn.Module):
         return attention_forward(self, q, k, k, mask)[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("way", "queries"), [("traced", 1), ("traced", 3), ("exported", 3)])
 def test_one_graph_reads_a_prompt_and_decodes(way, queries, masked):
@@ -129,6 +130,7 @@ class Reading(Layer):
         return attention_forward(self, q, k, k, q @ k.mT + mask[..., : mask.size(3)].mT.mT)[0]
 
 
+@pytest.mark.thorough
 def test_an_exported_mask_is_made_only_if_the_model_reads_it():
     example, inputs = (tuple(tensors(*[(2, 4, length, 16)] * 2)) for length in (5, 20))
     lengths = [{2: torch.export.Dim("length")}] * 2

@@ -255,8 +255,9 @@ def interpreting(monkeypatch, level):
     monkeypatch.setattr(broadcasts, "plan_for", plan_for)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("level", "schedule"), [("tile", None), ("tile", TWO_SWEEPS), thorough("lane", None)]
+    ("level", "schedule"), [("tile", None), ("tile", TWO_SWEEPS), ("lane", None)]
 )
 def test_no_access_strays(rng, monkeypatch, level, schedule):
     interpreting(monkeypatch, level)

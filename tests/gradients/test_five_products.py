@@ -75,6 +75,7 @@ def test_causal_grouped_heads(rng, additions, name, dtype, schedule):
     assert additions
 
 
+@pytest.mark.thorough
 def test_what_a_hidden_key_holds_reaches_no_gradient(rng, additions):
     q, k, v = qkv(rng, 20, 50, batch=(1,), heads=1, group=2, dtype="f16")
     hidden = np.isin(np.arange(50), [0, 17, 49])

@@ -7,7 +7,7 @@ from support.arrays import normal, qkv
 from support.differentiate import assert_near, both_passes, check_gradients, check_packed, exact
 from support.dropout import check_dropout
 from support.gpus import ALL
-from support.marks import first, thorough
+from support.marks import thorough
 from support.vulkan import adapter
 
 from attnc import Schedule
@@ -89,8 +89,9 @@ def test_pieces_of_wide_heads_and_rows_that_see_only_a_sink_are_mended_too(rng):
     assert_near(both_passes(q, k, v, **options, **how)[0], expected, q.dtype)
 
 
-@pytest.mark.parametrize("name", ["gfx942", thorough("sm_80")])
-@pytest.mark.parametrize("spoiled", first(1, ["k", "v"]))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["gfx942", "sm_80"])
+@pytest.mark.parametrize("spoiled", ["k", "v"])
 def test_a_nan_reaches_only_the_rows_that_see_its_key(rng, name, spoiled):
     given = dict(zip("qkv", qkv(rng, 40, 40, batch=(1,), heads=1, dtype="f16"), strict=True))
     options = {"causal": True, "dropout": Dropout(0.1, 4), "kv_scale": (1.0, 0.5)}

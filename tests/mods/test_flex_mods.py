@@ -165,6 +165,7 @@ def test_score_mod(rng, name):
     check(*tensors(rng, LENGTH), score_mod=SCORES[name], oracle=plain)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("queries", "dtype"), [(1, "f32"), (5, "bf16"), (100, "f16")])
 @pytest.mark.parametrize(("mask", "score"), [("documents", "t5"), ("block sparse", "alibi")])
 def test_both_at_an_offset(rng, mask, score, queries, dtype):

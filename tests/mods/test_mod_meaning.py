@@ -71,6 +71,7 @@ def test_rounding_keeps_the_sign_of_a_zero(run):
     assert_keeps(run, torch, lambda p, key: 1 / torch.round((p - key) / 4) > 0)
 
 
+@pytest.mark.thorough
 def test_on_a_gpu():
     def bias(p, key):
         return torch.cos(p * p + key) + (p * 503.0) % 3 + torch.erf(key / 9) + (p.char() * 3) / 99

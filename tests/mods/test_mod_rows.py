@@ -220,9 +220,8 @@ def test_a_mask_from_lists_of_blocks(rng, run):
     np.testing.assert_allclose(as_numpy(out), attnc.reference(q, k, v, mask=mask), atol=2e-6)
 
 
-@pytest.mark.parametrize(
-    "name", first(1, ["embedding", "network", "bucketize", "dot", "gather", "in place"])
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["embedding", "network", "bucketize", "dot", "gather", "in place"])
 def test_in_a_compiled_graph(rng, name):
     arrays, function = [*map(as_torch, qkv(rng, QUERIES, KEYS))], IN_TORCH[name]
     torch.compiler.reset()

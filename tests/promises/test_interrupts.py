@@ -70,6 +70,7 @@ def test_ctrl_c_ends_a_long_call_and_the_next_is_right(name):
     run_python(_SETTING + _CALLS[name])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("before", ["", _TORCH], ids=["own pool", "torch's pool"])
 def test_a_handlers_exception_arrives_once_nothing_is_being_written(before):
     source = """

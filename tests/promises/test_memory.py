@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.accuracy import assert_accurate
 from support.arrays import assert_same_bits, qkv
-from support.marks import first, thorough
+from support.marks import thorough
 from support.targets import on_this_processor
 
 import attnc
@@ -116,10 +116,9 @@ def test_head_dim_512_in_32_kilobytes(rng, queries, dtype):
     assert extra_bytes(lambda: kernel(*arrays)[0]) < 3 * 32768
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["scalar", "x86-64-v3", "x86-64-v4", "aarch64"])
-@pytest.mark.parametrize(
-    "sizes", first(1, [{"group": 2, "d": 512}, {"d": 192, "dv": 128}]), ids=str
-)
+@pytest.mark.parametrize("sizes", [{"group": 2, "d": 512}, {"d": 192, "dv": 128}], ids=str)
 def test_wide_heads_are_fused_on_every_target(rng, sizes, target):
     q, k, v = qkv(rng, 40, 2000, batch=(), heads=1, **sizes)
     op = attnc.describe(q, k, v, causal=True, q_offset="end")

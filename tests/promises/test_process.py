@@ -31,6 +31,7 @@ def test_code_runs_wherever_memory_lies():
     assert run_python(source).split() == ["1.0", "1.0"]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(
     "importing", ["platformdirs", "attnc.algorithm.forward", "attnc.runtime.devices.processor"]

@@ -42,7 +42,7 @@ def test_every_code(rng, code, queries):
 
 @pytest.mark.parametrize("queries", [1, thorough(40)])
 @pytest.mark.parametrize("code", ["int4", thorough("int8")])
-@pytest.mark.parametrize("runs", [x for x in RUNS if x != "block"])
+@pytest.mark.parametrize("runs", first(4, [x for x in RUNS if x != "block"]))
 def test_scales_of_every_shape(rng, runs, code, queries):
     check_cache(*inputs(rng, queries, code, runs))
 

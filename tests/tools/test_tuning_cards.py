@@ -88,6 +88,7 @@ def test_each_model_has_its_own_winner_on_any_host(op, machine, monkeypatch):
         assert tuned_tile(op) is None
 
 
+@pytest.mark.thorough
 def test_a_call_gets_the_winner_of_the_card_that_its_tensors_lie_on(arrays, op, machine):
     with machine("MI325X"):
         tune(op, 16)
