@@ -24,6 +24,7 @@ def blank(*shape, dtype=np.float32):
     return guarded(np.full(shape, -7, dtype), "end")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("lanes", ["m", "n", "k", None])
 @pytest.mark.parametrize("b_unit", [0, 1], ids=["b by columns", "b by rows"])
 def test_a_matmul_along_any_lane_axis(rng, way, lanes, b_unit):
@@ -145,6 +146,7 @@ def test_two_kernels_joined_by_a_workspace(rng, way):
         np.testing.assert_array_equal(out, x - x.sum())
 
 
+@pytest.mark.thorough
 def test_a_wave_reads_what_the_last_one_wrote(way):
     """Each item adds two of the last wave's sums, by way of its thread's own place."""
     with building() as builder:

@@ -62,6 +62,7 @@ def test_pages_with_prefill_and_decoding_in_one_call(rng, target):
     assert_sequences(result, q, k, v, q_lengths, kv_lengths, causal=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", AND_HOPPER)
 def test_packed_sequences(rng, target):
     q_lengths, kv_lengths = [33, 0, 70], [65, 3, 18]

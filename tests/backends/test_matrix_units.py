@@ -21,6 +21,7 @@ RULES = {
 HERE = pytest.mark.parametrize("dtype", ["bf16", "f16"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "dtype", "name"),
     [
@@ -120,6 +121,7 @@ def test_any_schedule(rng, dtype, sizes):
     check(q, k, v, causal=True, q_offset=0, schedule=attnc.Schedule(*sizes))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("queries", "group"), [(2, 1), (5, 1), (4, 4), (1, 8)])
 def test_few_rows_against_keys_in_parts(rng, queries, group):
     q, k, v = qkv(rng, queries, 4500, batch=(), heads=1, group=group, d=40, dtype="bf16")
@@ -127,6 +129,7 @@ def test_few_rows_against_keys_in_parts(rng, queries, group):
     check(q, k, v, window=(4400, 0), q_offset="end", return_lse=True)
 
 
+@pytest.mark.thorough
 @HERE
 def test_gradients(rng, dtype):
     check_gradients(

@@ -41,6 +41,7 @@ def test_rings_go_round_more_than_once(rng, card, d, dtype, causal, producers_fi
     assert 0 <= card.declared_bytes - card.shared_end <= 8  # a signal has 8 bytes of its 16
 
 
+@pytest.mark.thorough
 def test_ragged_sizes_with_every_option(rng):
     q, k, v = qkv(rng, 37, 150, heads=1, group=4, d=40, dv=72, dtype="f16")
     options = EVERYTHING | {"q_offset": "end", "kv_lengths": [150, 61], "return_lse": True}

@@ -59,6 +59,7 @@ def test_the_sweep_steers_by_scalars(rng, rule):
     assert ("classify" in [x.name for x in kernels]) == (rule != "band")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shared", [(), (0,), (1,), (0, 1), (1, 2), (0, 1, 2)])
 @pytest.mark.parametrize("lengths", [None, [300, 77]])
 def test_masks_that_entries_or_rows_share(rng, shared, lengths):

@@ -244,6 +244,7 @@ def test_each_target_has_its_own_stages(cli):
     assert status == 2 and "distributed, pipelined, plan, lane, wgsl" in err
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "dtype"), [("gfx1201", "bf16"), ("sm_80", "f8E4M3FN"), ("vulkan", "f32")]
 )

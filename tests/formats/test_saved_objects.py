@@ -57,6 +57,7 @@ def inputs_of(case):
     return normal(*shapes, dtype=dtype)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["host", "x86-64-v3", "x86-64-v4"])
 def test_a_c_program_links_two_kernels_and_matches_the_reference(tmp_path, target):
     machine, here = find_target(target), find_target("host")
@@ -149,6 +150,7 @@ def test_headers_of_every_kind_compile(tmp_path):
         output_of(tool("cc"), *STRICT, "-fsyntax-only", tmp_path / str(position) / "kernel.h")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES)
 def test_the_aarch64_object_matches_under_qemu(tmp_path, case):
     linker, qemu, (q, k, v) = tool("ld.lld"), tool("qemu-aarch64"), inputs_of(case)

@@ -521,6 +521,7 @@ def with_a_dual_gradient(x):
         return forward_ad.unpack_dual(found)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "program",
     [

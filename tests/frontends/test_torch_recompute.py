@@ -106,6 +106,7 @@ def test_the_result_may_be_edited_after_dropout(backend):
     assert_close(*found, 0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shapes", [[SHAPE[1:]] * 3, [SHAPE, SHAPE, (1, 2, 32, 8)]])
 def test_what_torchs_unfused_attention_does_not_keep_may_be_edited(shapes):
     *inputs, bias = tensors(*shapes, (32, 32), grad=True)

@@ -104,6 +104,7 @@ def test_pages_and_packed_sequences_are_not_gathered():
         assert extra_bytes(call, *arrays) < MB
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("queries", "dtype"), [(100, "f32"), (100, "f16"), (1, "bf16"), (8, "f64")]
 )

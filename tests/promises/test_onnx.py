@@ -47,6 +47,7 @@ def test_there_are_cases():
     assert len(CASES) > 80
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.removeprefix("test_attention_"))
 def test_case(case):
     ((inputs, (expected, *_)),) = case.data_sets

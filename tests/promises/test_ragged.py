@@ -47,6 +47,7 @@ def packed(rng, lengths):
     return normal(rng, (starts[-1], 4, 16)), *normal(rng, (2, starts[-1], 2, 16)), starts
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("ahead_of_time", [False, True])
 def test_packed_sequences_get_items_for_their_own_lengths(rng, launches, ahead_of_time):
     q, k, v, starts = packed(rng, LENGTHS)
@@ -90,6 +91,7 @@ def test_only_long_paged_sequences_have_parts(rng):
         assert_same_bits(found[rows], attend(rows))
 
 
+@pytest.mark.thorough
 def test_shared_keys_take_about_their_own_size_for_their_gradients(rng):
     q, (k, v) = normal(rng, (128, 1, 1, 64)), normal(rng, (2, 1, 1, 16384, 64))
     out, lse = gradients.forward(q, k, v)
@@ -102,6 +104,7 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(broadcasts, "_SMALLEST_PIECE_ELEMENTS", 100)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shared", [(1, 1), (3, 1), (1, 5)])
 @pytest.mark.parametrize("mask_shape", [(1, 1, 4, 1, 9), (3, 5, 1, 6, 9)])
 def test_gradients_in_pieces(rng, small_pieces, launches, shared, mask_shape):

@@ -31,6 +31,7 @@ def outcome(function, arguments):
         return "divides by zero"
 
 
+@pytest.mark.thorough
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(EXPRESSIONS, min_size=1, max_size=3), st.lists(st.tuples(*[SMALL] * 3), min_size=8))
 def test_any_arithmetic_and_branches(expressions, calls):

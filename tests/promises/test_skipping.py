@@ -109,6 +109,7 @@ STRIPED = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("target", "dtype"), [("64-byte", "f32"), ("sapphirerapids", "bf16")])
 @pytest.mark.parametrize("name", STRIPED)
 def test_strips_of_rows_skip_what_only_the_others_see(rng, monkeypatch, name, target, dtype):

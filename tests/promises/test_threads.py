@@ -77,6 +77,7 @@ assert call() == (expected or call())
 _BUSY_TORCH = "import torch; torch.set_num_threads(2); torch.ones(2000, 2000).exp()"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("before", "expected"),
     [("", "call()"), (_BUSY_TORCH, "call()"), (_BUSY_TORCH, "None")],

@@ -81,6 +81,7 @@ def test_work_counts_visible_scores(queries, keys, scores):
     assert Study(heads=2, causal=True).operations(Problem(8, queries, keys)) == 2 * 4 * 8 * scores
 
 
+@pytest.mark.thorough
 def test_it_writes_a_csv_and_plots(sweep, folder):
     status, out, err = sweep()
     assert (status, "[2/2] 1 x 40" in err, "fused over decomposed" in out) == (0, True, True)

@@ -276,6 +276,7 @@ def test_on_a_vulkan_device(rng):
     check(*arrays, schedule=fixed, target="vulkan")
 
 
+@pytest.mark.thorough
 def test_the_example_in_the_docs(fastest):
     page = (ROOT / "docs" / "tuning.md").read_text()
     example = page.split("```python\n")[1].split("```")[0].replace("budget=2", "budget=1e-9")

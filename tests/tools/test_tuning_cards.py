@@ -114,6 +114,7 @@ def test_compiling_starts_no_driver_while_no_card_is_tuned(op, machine):
         assert not driver.calls
 
 
+@pytest.mark.thorough
 def test_a_released_winner_serves_each_card_until_that_is_tuned(rng, store, machine, monkeypatch):
     monkeypatch.setattr(tuned_store, "processor", lambda: "x86_64 znver3, 256-bit vectors")
     shutil.copytree(STORED / "format_1" / "tuned", store)
