@@ -180,9 +180,8 @@ class Entry:
         return self._in_list("key_blocks", self._first_row_block + row_block, place)
 
     def _in_list(self, name: str, *indices: Value) -> Value:
-        problem, op = self.problem, self.problem.op
-        head = problem.flat([axis for axis in op.names.head if axis in op.roles.batch], self.at)
-        return ops.load(problem.tensors[name], [self.b, head, *indices]).to(INDEX)
+        head = self.problem.flat(self.problem.op.batch_heads, self.at)
+        return ops.load(self.problem.tensors[name], [self.b, head, *indices]).to(INDEX)
 
     @property
     def _first_row_block(self) -> Value:

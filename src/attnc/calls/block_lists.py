@@ -84,7 +84,7 @@ def bound_lists(op: AttentionOp, options: Options, sizes: Mapping[str, int]) -> 
         raise UnsupportedError(f"Positions reach {longest:,}; key_blocks takes under {SMALL:,}.")
     given, is_packed = _given(options), TOKEN in op.indirect
     batch = () if is_packed else tuple([sizes[axis] for axis in op.names.batch])
-    heads = math.prod([sizes[axis] for axis in op.names.head if axis in op.roles.batch])
+    heads = math.prod([sizes[axis] for axis in op.batch_heads])
     queries = sizes[TOKEN] if is_packed else sizes.get(op.names.query or "", 1)
     rows = (queries + (op.listing.queries - 1)) // op.listing.queries
     shape = (1,) * (len(batch) + 3 - len(given.shape)) + given.shape

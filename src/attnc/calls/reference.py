@@ -242,7 +242,7 @@ class _Entry:
     def _is_listed(self, at: Mapping[str, Any]) -> Array:
         op, lists = self._op, self._arrays["key_blocks"]
         assert op.listing is not None
-        head = self.flat(tuple(axis for axis in op.names.head if axis in op.roles.batch), at)
+        head = self.flat(op.batch_heads, at)
         own = lists[self._b % len(lists), head % lists.shape[1]].astype(np.int64)
         query = self._coordinate(TOKEN, at) if TOKEN in op.indirect else at.get("q", 0)
         pairs = own + (np.arange(len(own))[:, None] << 32)

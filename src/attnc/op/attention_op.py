@@ -165,6 +165,11 @@ class AttentionOp:
         return infer_roles(self.q.axes, self.k.axes, self.v.axes, self.out.axes, names)
 
     @property
+    def batch_heads(self) -> tuple[str, ...]:
+        """The head axes that are batch axes too. Lists of blocks lie along these."""
+        return tuple(axis for axis in self.names.head if axis in self.roles.batch)
+
+    @property
     def rows_per_query(self) -> int:
         """The heads of a group are rows of one tile, unless each has lists of its own."""
         return self.static_sizes.get(GROUP, 1) if GROUP in self.roles.query else 1

@@ -70,7 +70,7 @@ class Piece:
                 if axes and axes[0] in spans and scaling.runs[dim] == 1:
                     tensors[scaling.name] = _sliced(tensors[scaling.name], dim, spans[axes[0]])
         if op.listing:
-            own = self._flat(tuple(axis for axis in op.names.head if axis in op.roles.batch))
+            own = self._flat(op.batch_heads)
             for name in {"key_blocks", "sorted_blocks", "listing_rows"}.intersection(tensors):
                 tensors[name] = _sliced(_sliced(tensors[name], 0, entries), 1, own)
         if op.names.query in self.ranges:

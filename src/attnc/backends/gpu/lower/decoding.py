@@ -15,7 +15,7 @@ from attnc.backends.gpu.lower import numbers, tensors
 from attnc.backends.gpu.lower.elements import Elements, Place
 from attnc.backends.gpu.lower.staging import Stage
 from attnc.ir import gpu_ops, ops
-from attnc.ir.dtypes import BOOL, I32, INDEX
+from attnc.ir.dtypes import BOOL
 from attnc.ir.nodes import Axis, Op, Value
 
 
@@ -60,17 +60,7 @@ class DecodingStage(Stage):
     def _is_aligned(self, here: Elements) -> Value:
         if not self.is_wide:
             return ops.const(False, BOOL)
-        tensor, memory = self._stored.attrs["tensor"], here.tensor(self._stored)
-        bits = gpu_ops.address(memory)
-        for dim, index in enumerate(indices_of(self._stored)):
-            if dim != tensor.unit_dim:
-                bits |= ops.stride(memory, dim)
-                continue
-            counted = index.operands[0] if self._sharing > 1 else index
-            for term in tensors.terms(counted):
-                bits |= ops.const(0, INDEX) if term.axes else here.scalar(term) // self._sharing
-        in_step = (ops.const(here.extent(self._along), I32) & self._lanes - 1).eq(0)
-        return in_step & (bits.to(I32) & self._lanes // self._sharing - 1).eq(0)
+        return tensors.is_aligned(here, self._stored, self._lanes)
 
     def _loads(self) -> Iterator[tuple[Op, int]]:
         """Those for one vector, with their lanes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from attnc.backends.access import contiguous_axis, indices_of
+from attnc.backends.access import contiguous_axis, indices_of, stored_along
 from attnc.backends.gpu.lower import numbers, runs
 from attnc.backends.gpu.lower.elements import Elements, Place, Position
 from attnc.backends.gpu.lower.layout import ByThread
@@ -38,7 +38,7 @@ def scaled_terms(here: Elements, access: Op) -> Iterator[tuple[Value, Value]]:
 
 def is_aligned(here: Elements, access: Op, lanes: int) -> Value:
     """Whether the contiguous axis can be moved `lanes` elements at a time."""
-    tensor, axis = access.attrs["tensor"], contiguous_axis(access)
+    tensor, (axis, sharing) = access.attrs["tensor"], stored_along(access)
     assert axis is not None
     size_bytes, memory = tensor.dtype.size_bytes, here.tensor(access)
     bits = gpu_ops.address(memory)
@@ -46,10 +46,10 @@ def is_aligned(here: Elements, access: Op, lanes: int) -> Value:
         if dim != tensor.unit_dim:
             bits |= ops.stride(memory, dim)
             continue
-        for term in terms(index):
-            bits |= 0 if term.axes else here.scalar(term) * size_bytes
+        for term in terms(index.operands[0] if sharing > 1 else index):
+            bits |= 0 if term.axes else here.scalar(term) // sharing * size_bytes
     in_step = (ops.const(here.extent(axis), I32) & lanes - 1).eq(0)
-    fits: Value = in_step & (bits.to(I32) & lanes * size_bytes - 1).eq(0)
+    fits: Value = in_step & (bits.to(I32) & lanes // sharing * size_bytes - 1).eq(0)
     return fits
 
 
